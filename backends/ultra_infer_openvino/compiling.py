@@ -1,0 +1,88 @@
+"""From an option to a compiled model that computes in the precision that was asked for."""
+
+import logging
+from collections.abc import Callable
+from typing import Any, Literal
+
+import pydantic
+
+import ultra_infer as ui
+from ultra_infer.graph import float_precision
+from ultra_infer_openvino import engine
+from ultra_infer_openvino.dtypes import PRECISIONS
+
+logger = logging.getLogger("ultra_infer.backends.openvino")
+
+_CACHED_KERNELS = 300
+"""It keeps kernels for each input shape that it has seen, by default up to 5,000."""
+
+
+class Settings(pydantic.BaseModel):
+    """`backend_options["openvino"]`."""
+
+    num_streams: int | None = pydantic.Field(None, ge=-1, le=1024)
+    """How many calls run at once, each on its share of the threads. -1 leaves it to the engine."""
+    hint: Literal["UNDEFINED", "LATENCY", "THROUGHPUT", "CUMULATIVE_THROUGHPUT"] = "LATENCY"
+
+    @pydantic.field_validator("hint", mode="before")
+    @classmethod
+    def _upper(cls, value: object) -> str:
+        return str(value).upper()
+
+
+def properties(option: ui.RuntimeOption) -> dict[str, Any]:
+    settings = option.settings("openvino", Settings)
+    found: dict[str, Any] = {
+        # Left alone, it computes in bf16 or fp16 wherever the device has them.
+        "INFERENCE_PRECISION_HINT": PRECISIONS[_compute_type(option)],
+        "PERFORMANCE_HINT": "THROUGHPUT" if "THROUGHPUT" in settings.hint else "LATENCY",
+    }
+    if settings.num_streams:
+        found["NUM_STREAMS"] = "AUTO" if settings.num_streams == -1 else str(settings.num_streams)
+    if option.device_kind == "cpu":
+        found["INFERENCE_NUM_THREADS"] = option.threads or 0
+        found["ENABLE_CPU_PINNING"] = False  # Several processes would all pin themselves to the first cores.
+        found["CPU_RUNTIME_CACHE_CAPACITY"] = _CACHED_KERNELS
+        if option.precision not in ("int8", "int4"):
+            # Both quantise what the model did not ask to have quantised.
+            found["DYNAMIC_QUANTIZATION_GROUP_SIZE"] = 0
+            found["KV_CACHE_PRECISION"] = found["INFERENCE_PRECISION_HINT"]
+    return found
+
+
+def _compute_type(option: ui.RuntimeOption) -> str:
+    if option.precision in PRECISIONS:
+        return option.precision
+    offered = engine.probe().devices[option.device_kind].precisions
+    stored = float_precision(option.graph()) if option.model_format == ".onnx" else "fp32"
+    if "fp32" in offered:
+        return stored if stored in offered and option.device_kind != "cpu" else "fp32"
+    if stored != "fp16" and option.precision is None:
+        raise ui.UnsupportedError(
+            f"this {option.device_kind} computes only in fp16, and the model is {stored}. "
+            "Set precision to fp16 to accept that."
+        )
+    return "fp16"
+
+
+def compile_model(read: Callable[[], Any], option: ui.RuntimeOption) -> Any:
+    """`read` is not called if the program is cached."""
+    core, config = engine.core(), properties(option)
+    device = engine.device_name(option.device_kind, option.device_index)
+    # On a CPU, compiling takes no longer than reading a program back, which holds all the weights again.
+    if not option.program_cache or option.device_kind == "cpu":
+        return core.compile_model(read(), device, config)
+    probe, cache = engine.probe(), option.cache()
+    key = [option.cache_key(), probe.version, probe.devices[option.device_kind].hardware]
+    if folder := cache.find("openvino", key):
+        try:
+            return core.import_model((folder / "program.blob").read_bytes(), device, config)
+        except RuntimeError as error:  # A new driver refuses the old one's programs.
+            logger.info("compiling again, because the cached program does not load: %s", error)
+            cache.discard("openvino", key)
+    cache.refuse_if_prepared("the compiled program")
+    compiled = core.compile_model(read(), device, config)
+    if cache.writable:
+        program = compiled.export_model().getbuffer()
+        cache.folder("openvino", key, lambda new: (new / "program.blob").write_bytes(program), device)
+    return compiled

@@ -1,0 +1,63 @@
+"""The backend's calls."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from numpy.typing import NDArray
+
+import ultra_infer as ui
+from ultra_infer.graph import convert_floats
+from ultra_infer_ort import engine
+from ultra_infer_ort.buffers import OrtBuffer, run_bound
+from ultra_infer_ort.session import open_session
+
+
+class OrtBackend(ui.Backend):
+    thread_safe = True
+
+    @classmethod
+    def probe(cls, option: ui.RuntimeOption) -> ui.Probe:
+        return engine.probe()
+
+    @classmethod
+    def lower(cls, graph: ui.Graph, option: ui.RuntimeOption) -> ui.Graph:
+        return convert_floats(graph, option.precision) if option.precision in ("fp32", "fp16") else graph
+
+    def init(self, option: ui.RuntimeOption) -> None:
+        graph = option.graph()
+        self._inputs, self._outputs = graph.inputs, graph.outputs
+        self._names = [info.name for info in self._outputs]
+        self._gpu = option.device_index if option.device_kind == "gpu" else None
+        self._session = open_session(graph, option)
+        # A binding cannot hold text, and hands back the input or the weight itself where no node makes an output.
+        made = {name for node in graph.model.graph.node for name in node.output}
+        self._can_bind = made >= set(self._names) and not any(
+            info.dtype.hasobject for info in (*self._inputs, *self._outputs)
+        )
+
+    def infer(self, inputs: Mapping[str, NDArray[Any]]) -> list[NDArray[Any]]:
+        return self._session.run(self._names, inputs)  # type: ignore[no-any-return]
+
+    def get_input_infos(self) -> list[ui.TensorInfo]:
+        return self._inputs
+
+    def get_output_infos(self) -> list[ui.TensorInfo]:
+        return self._outputs
+
+    def allocate(self, info: ui.TensorInfo) -> ui.Buffer:
+        host = ui.HostBuffer.zeros(info)
+        if self._gpu is None or info.dtype.hasobject:
+            return host
+        return OrtBuffer.holding(host.array, "cuda", self._gpu)
+
+    def borrow(self, array: Any) -> ui.Buffer:
+        return super().borrow(array) if self._gpu is None else OrtBuffer.borrowing(array, self._gpu)
+
+    def infer_into(self, inputs: Mapping[str, ui.Buffer], outputs: Mapping[str, ui.Buffer]) -> None:
+        if self._can_bind:
+            run_bound(self._session, inputs, outputs)
+        else:
+            super().infer_into(inputs, outputs)
+
+    def close(self) -> None:
+        self._session = None

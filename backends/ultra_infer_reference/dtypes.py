@@ -1,0 +1,7 @@
+"""The types that can go in and out: all that ONNX has."""
+
+import onnx
+
+DTYPES = tuple(
+    onnx.helper.tensor_dtype_to_np_dtype(data_type).name for data_type in sorted(onnx.helper.get_all_tensor_dtypes())
+)

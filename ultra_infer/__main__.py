@@ -1,0 +1,3 @@
+from ultra_infer.cli import main
+
+main()

@@ -1,0 +1,40 @@
+"""`ultra-infer inspect`."""
+
+from ultra_infer.cli import flags
+from ultra_infer.cli.console import say, say_json
+
+
+def inspect(
+    source: flags.Source,
+    backend: flags.Backend = None,
+    device: flags.Device = None,
+    precision: flags.Precision = None,
+    threads: flags.Threads = None,
+    backend_option: flags.BackendOption = None,
+    as_json: flags.Json = False,
+) -> None:
+    """Show a model's inputs, outputs, size and operators, and each backend's objections."""
+    from ultra_infer.deploy.description import describe
+    from ultra_infer.deploy.inspection import inspect_graph
+    from ultra_infer.deploy.plan import make_plan
+
+    description = describe(source, flags.overrides(source, backend, device, precision, threads, backend_option))
+    plan = make_plan(description)
+    with description.blaming():
+        reports = {role: inspect_graph(option, backend) for role, option in plan.graphs.items()}
+    if as_json:
+        graphs = {role: report.to_dict() for role, report in reports.items()}
+        only = next(iter(graphs.values())) if len(graphs) == 1 else {}
+        say_json({"name": description.name, "task": plan.task, **only, "graphs": graphs})
+        return
+    say(f"{description.name}: {plan.task}")
+    for role, report in reports.items():
+        say(f"\n{role}: {report.path}")
+        say(f"  size: {report.size_bytes / 1e6:,.1f} MB" + (f", opset {report.opset}" if report.opset else ""))
+        for side, infos in (("input", report.inputs), ("output", report.outputs)):
+            for info in infos:
+                say(f"  {side} {info}")
+        if report.operators:
+            say(f"  operators: {', '.join(f'{name} {count}' for name, count in report.operators.items())}")
+        for name, objections in report.objections.items():
+            say(f"  {name}: " + ("\n    ".join(objections) or "no objections"))

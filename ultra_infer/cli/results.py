@@ -1,0 +1,63 @@
+"""Showing and saving a task's results."""
+
+import zipfile
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from ultra_infer.cli.items import Item
+from ultra_infer.core.errors import ConfigError
+from ultra_infer.core.files import replacing
+
+_PICTURES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".tif", ".tiff")
+
+
+def as_lines(result: Any) -> str:
+    if not isinstance(result, Mapping):
+        return str(result)
+    return "\n".join(
+        f"{name}: {array.dtype}{list(array.shape)}\n{np.array2string(array, threshold=60, edgeitems=3)}"
+        for name, array in result.items()
+    )
+
+
+def output_paths(output: Path, items: Sequence[Item], pictures: bool) -> list[Path]:
+    """`output` is a file if it has a suffix, and else a folder. No path is used twice, or is an input."""
+    suffixes = _PICTURES if pictures else (".npz",)
+    if output.suffix and not output.is_dir():
+        if len(items) > 1:
+            raise ConfigError(f"--output {output} is one file, and there are {len(items)} inputs. Give a folder.")
+        if output.suffix.lower() not in suffixes:
+            raise ConfigError(f"--output must be a folder or end in {', '.join(suffixes)}; got {output}")
+        paths = [output]
+    else:
+        taken: Counter[str] = Counter()
+        paths = []
+        for item in items:
+            stem = item.stem
+            while taken[stem.lower()]:
+                taken[item.stem.lower()] += 1
+                stem = f"{item.stem}-{taken[item.stem.lower()]}"
+            taken[stem.lower()] += 1
+            paths.append(output / f"{stem}{suffixes[0]}")
+    inputs = {Path(item.name).resolve() for item in items if item.value is not item.name}
+    for path in paths:
+        if path.resolve() in inputs:
+            raise ConfigError(f"--output would overwrite the input {path}. Choose another place.")
+    return paths
+
+
+def save(result: Any, item: Item, path: Path) -> None:
+    with replacing(path) as scratch:
+        if isinstance(result, Mapping):
+            # Not numpy.savez, whose own arguments would clash with an output called 'file'.
+            with zipfile.ZipFile(scratch, "w") as archive:
+                for name, array in result.items():
+                    with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                        np.save(member, array.astype(str) if array.dtype.hasobject else array)
+        else:
+            (result if isinstance(result, Image.Image) else result.draw(item.value)).save(scratch)

@@ -1,0 +1,60 @@
+"""`ultra-infer run`."""
+
+import time
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ultra_infer.cli import flags
+from ultra_infer.cli.console import complain, say, say_json, status
+
+
+def run(
+    source: flags.Source,
+    inputs: Annotated[list[str], typer.Argument(help="Images, folders or .npz files.", metavar="INPUT...")],
+    output: Annotated[Path | None, typer.Option(help="A file or a folder for pictures or arrays.")] = None,
+    backend: flags.Backend = None,
+    device: flags.Device = None,
+    precision: flags.Precision = None,
+    threads: flags.Threads = None,
+    backend_option: flags.BackendOption = None,
+    option: flags.Option = None,
+    no_rebuild: flags.NoRebuild = False,
+    as_json: flags.Json = False,
+) -> None:
+    """Run a model on inputs, on the fastest backend unless one is named."""
+    from ultra_infer.cli import results
+    from ultra_infer.cli.items import read_items
+    from ultra_infer.deploy.loading import open_task
+
+    start = time.perf_counter()
+    given = flags.overrides(source, backend, device, precision, threads, backend_option, option, no_rebuild)
+    description = flags.or_fastest(source, given)
+    failed = False
+    with open_task(description) as task:
+        loaded = time.perf_counter()
+        items = read_items(task.takes, inputs)
+        paths = results.output_paths(output, items, pictures=task.takes != "arrays") if output else None
+        for first in range(0, len(items), task.batch_size):
+            batch = items[first : first + task.batch_size]
+            answers = task.batch_predict([item.value for item in batch], errors="return")
+            for index, (item, result) in enumerate(zip(batch, answers, strict=True), first):
+                if isinstance(result, Exception):
+                    failed, cause = True, str(result.__cause__)
+                    complain(cause if item.name in cause else f"{item.name}: {cause}")
+                    continue
+                if as_json:
+                    how = {"backend": task.backend_name, "precision": task.precision}
+                    say_json({"input": item.name, **how, **result.to_dict()})
+                else:
+                    say(f"{item.name}\n" * (len(items) > 1) + results.as_lines(result))
+                if paths:
+                    results.save(result, item, paths[index])
+        if len(items) > 1 or not failed:
+            status(
+                f"{task.backend_name} on {description.settings.device or 'cpu'}, {task.precision}: "
+                f"loaded in {loaded - start:.1f} s, ran in {(time.perf_counter() - loaded) * 1e3:.0f} ms"
+            )
+    if failed:
+        raise typer.Exit(2)

@@ -1,0 +1,1 @@
+"""For each task, a module of its name whose `build(plan)` makes it from a deployment."""

@@ -1,0 +1,10 @@
+"""A bare model: arrays in, arrays out."""
+
+from ultra_infer.deploy.plan import Plan
+from ultra_infer.runtime.task import MAIN, TensorTask
+
+
+def build(plan: Plan) -> TensorTask:
+    plan.expect_roles(MAIN)
+    plan.refuse("preprocess", "labels", "options")
+    return TensorTask(plan.open(), plan.graphs[MAIN].shapes)

@@ -1,0 +1,67 @@
+"""The architectures that are built from safetensors, and converting one through the cache."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from ultra_infer.core.cache import Cache
+from ultra_infer.core.errors import UnsupportedError
+from ultra_infer.models import resnet, vit
+from ultra_infer.models.checkpoint import weight_files
+from ultra_infer.models.folder import ModelFolder
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Architecture:
+    task: str
+    build: Callable[[ModelFolder, Path, str | None], None]
+    """Writes ROLE.onnx for each of its graphs into a folder, with weights in the given precision."""
+    version: int = 1
+    """Raise it when `build` writes another graph, so that the cached ones are made again."""
+    weight_precisions: tuple[str, ...] = ()
+    """The precisions that `build` tells apart, the default first. Any other is left to the backend."""
+
+
+ARCHITECTURES = {
+    "ResNetForImageClassification": Architecture("classify", resnet.build),
+    "ViTForImageClassification": Architecture("classify", vit.build),
+}
+
+
+def architecture_name(folder: ModelFolder) -> str | None:
+    names = folder.json("config.json").get("architectures") if "config.json" in folder else None
+    return str(names[0]) if isinstance(names, list) and names else None
+
+
+def is_buildable(folder: ModelFolder) -> bool:
+    return architecture_name(folder) in ARCHITECTURES and bool(weight_files(folder))
+
+
+def why_not_buildable(folder: ModelFolder) -> UnsupportedError:
+    if (name := architecture_name(folder)) in ARCHITECTURES:
+        return UnsupportedError(f"{folder.name} has no model.safetensors. Other weight formats are not read.")
+    return UnsupportedError(
+        f"{folder.name} is a {name or 'model that names no architecture'}, which has no builder, and it has "
+        f"no ONNX file. Export it to ONNX. The built-in architectures are: {', '.join(ARCHITECTURES)}."
+    )
+
+
+def convert(folder: ModelFolder, precision: str | None, cache: Cache) -> dict[str, Path]:
+    """The checkpoint's graphs by role, built on first use."""
+    name = str(architecture_name(folder))
+    architecture = ARCHITECTURES[name]
+    stored = precision if precision in architecture.weight_precisions else None
+    if precision is None and architecture.weight_precisions:
+        stored = architecture.weight_precisions[0]
+        logger.info("%s gets %s weights; set `precision` for another", folder.name, stored)
+    content = [folder.digest(file) for file in ("config.json", *weight_files(folder))]
+    built = cache.folder(
+        "models",
+        [name, architecture.version, stored, content],
+        lambda output: architecture.build(folder, output, stored),
+        f"{folder.name} ({stored})" if stored else folder.name,
+    )
+    return {path.stem: path for path in sorted(built.glob("*.onnx"))}

@@ -1,0 +1,52 @@
+"""Layers that several architectures share. `name` is the layer's prefix in the checkpoint."""
+
+import math
+from collections.abc import Callable
+from typing import Literal, TypeAlias
+
+from ultra_infer.graph import GraphBuilder
+from ultra_infer.models.checkpoint import Weights
+
+Activation: TypeAlias = Literal["relu", "gelu", "gelu_new", "gelu_pytorch_tanh", "quick_gelu", "silu", "swish"]
+
+
+def linear(g: GraphBuilder, weights: Weights, name: str, x: str, size_in: int, size_out: int, bias: bool = True) -> str:
+    with g.scope(name):
+        x = g.op("MatMul", x, g.weight("weight", weights.get(f"{name}.weight", size_out, size_in).T))
+        return g.op("Add", x, g.weight("bias", weights.get(f"{name}.bias", size_out))) if bias else x
+
+
+def layer_norm(g: GraphBuilder, weights: Weights, name: str, x: str, size: int, epsilon: float) -> str:
+    with g.scope(name):
+        scale, bias = (g.weight(part, weights.get(f"{name}.{part}", size)) for part in ("weight", "bias"))
+        return g.op("LayerNormalization", x, scale, bias, axis=-1, epsilon=epsilon)
+
+
+def activate(g: GraphBuilder, kind: Activation, x: str) -> str:
+    return _ACTIVATIONS[kind](g, x)
+
+
+def _gelu(g: GraphBuilder, x: str) -> str:
+    erf = g.op("Erf", g.op("Div", x, math.sqrt(2)))
+    return g.op("Mul", g.op("Mul", x, g.op("Add", erf, 1.0)), 0.5)
+
+
+def _gelu_tanh(g: GraphBuilder, x: str) -> str:
+    cubic = g.op("Add", x, g.op("Mul", g.op("Pow", x, 3.0), 0.044715))
+    tanh = g.op("Tanh", g.op("Mul", cubic, math.sqrt(2 / math.pi)))
+    return g.op("Mul", g.op("Mul", x, 0.5), g.op("Add", tanh, 1.0))
+
+
+def _silu(g: GraphBuilder, x: str) -> str:
+    return g.op("Mul", x, g.op("Sigmoid", x))
+
+
+_ACTIVATIONS: dict[Activation, Callable[[GraphBuilder, str], str]] = {
+    "relu": lambda g, x: g.op("Relu", x),
+    "gelu": _gelu,
+    "gelu_new": _gelu_tanh,
+    "gelu_pytorch_tanh": _gelu_tanh,
+    "quick_gelu": lambda g, x: g.op("Mul", x, g.op("Sigmoid", g.op("Mul", x, 1.702))),
+    "silu": _silu,
+    "swish": _silu,
+}

@@ -1,0 +1,1 @@
+"""Running one graph or several, on a backend that is named or chosen."""

@@ -1,0 +1,68 @@
+"""Several graphs that work together, each under a role."""
+
+from collections.abc import Mapping
+from contextlib import ExitStack
+from typing import Any, Self
+
+from ultra_infer.core.errors import ConfigError, InputError, UltraInferError, choose, suggest
+from ultra_infer.core.option import RuntimeOption
+from ultra_infer.core.tensor import Array
+from ultra_infer.runtime.runtime import Runtime, Trial
+
+RESIDENCIES = ("resident",)
+
+
+class GraphSet:
+    """`trials` has, by role, what `backend="fastest"` times."""
+
+    def __init__(
+        self,
+        options: Mapping[str, RuntimeOption],
+        residency: str = "resident",
+        *,
+        trials: "Mapping[str, Trial] | None" = None,
+    ) -> None:
+        choose("residency", residency, RESIDENCIES)
+        if not options:
+            raise ConfigError("a GraphSet needs at least one graph")
+        self._runtimes: dict[str, Runtime] = {}
+        with ExitStack() as stack:
+            for role, option in options.items():
+                try:
+                    self._runtimes[role] = stack.enter_context(Runtime(option, trial=(trials or {}).get(role)))
+                except UltraInferError as error:
+                    if len(options) > 1:
+                        error.add_note(f"In the graph {role!r}.")
+                    raise
+            self._stack = stack.pop_all()
+
+    @property
+    def roles(self) -> list[str]:
+        return list(self._runtimes)
+
+    def runtime(self, role: str) -> Runtime:
+        if role not in self._runtimes:
+            raise InputError(f"there is no graph {role!r}. {suggest(role, self._runtimes)}")
+        return self._runtimes[role]
+
+    def run(self, role: str, inputs: Mapping[str, Any]) -> list[Array]:
+        """One graph's outputs, in the model's order."""
+        return self.runtime(role).infer(inputs)
+
+    @property
+    def backend_name(self) -> str:
+        """The backends in use, joined by '+' if they differ."""
+        return "+".join(dict.fromkeys(runtime.backend_name for runtime in self._runtimes.values()))
+
+    @property
+    def precision(self) -> str:
+        return "+".join(dict.fromkeys(runtime.precision for runtime in self._runtimes.values()))
+
+    def close(self) -> None:
+        self._stack.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()

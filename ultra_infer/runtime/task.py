@@ -1,0 +1,132 @@
+"""What every task has in common, and the task of a bare model."""
+
+import itertools
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, ClassVar, Generic, Self, TypeVar
+
+from ultra_infer.core.errors import InferenceError, InputError, choose
+from ultra_infer.core.shapes import ShapeRange
+from ultra_infer.core.tensor import Array, TensorInfo
+from ultra_infer.runtime.graph_set import GraphSet
+from ultra_infer.runtime.inputs import sample_inputs
+
+MAIN = "model"
+"""The role of a task's only graph."""
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+ItemError = (InputError, InferenceError)
+
+
+class Task(ABC, Generic[Item, Result]):
+    """Pre- and post-processing around one or more graphs. `ultra_infer.load` makes one."""
+
+    task: ClassVar[str]
+    """Its name in a deployment file."""
+    takes: ClassVar[str]
+    """What an item is: 'image', 'text' or 'arrays'."""
+
+    def __init__(self, graphs: GraphSet, batch_size: int = 1) -> None:
+        self._graphs = graphs
+        self.batch_size = batch_size
+
+    @abstractmethod
+    def predict(self, item: Item, /) -> Result: ...
+
+    @abstractmethod
+    def example(self) -> Item:
+        """A made-up item, for warming up and timing."""
+
+    @abstractmethod
+    def raw_outputs(self, item: Item, /) -> list[Array]:
+        """The model's numbers before post-processing, for comparing backends and precisions."""
+
+    def batch_predict(self, items: Iterable[Item], *, errors: str = "raise") -> list[Any]:
+        """A result for each item. With `errors="return"`, a bad item's error stands in its place."""
+        keep_errors = choose("value for errors", errors, ("raise", "return")) == "return"
+        if isinstance(items, str | bytes | Path | Mapping) or not isinstance(items, Iterable):
+            raise InputError(f"batch_predict takes a list of items, got {type(items).__name__}. Use predict.")
+        results: list[Any] = []
+        for result in self._predict_all(items):
+            if isinstance(result, ItemError):
+                named = type(result)(f"item {len(results)}: {result}")
+                named.__cause__ = result
+                if not keep_errors:
+                    raise named
+                results.append(named)
+            else:
+                results.append(result)
+        return results
+
+    def _predict_all(self, items: Iterable[Item]) -> Iterator[Result | Exception]:
+        """In order, each item's result or its error."""
+        remaining = iter(items)
+        while batch := list(itertools.islice(remaining, self.batch_size)):
+            yield from self._predict_batch(batch)
+
+    def _predict_batch(self, items: Sequence[Item]) -> Iterable[Result | Exception]:
+        """At most `batch_size` items. A task whose model takes batches runs them together."""
+        for item in items:
+            try:
+                yield self.predict(item)
+            except ItemError as error:
+                yield error
+
+    @property
+    def backend_name(self) -> str:
+        return self._graphs.backend_name
+
+    @property
+    def precision(self) -> str:
+        return self._graphs.precision
+
+    def close(self) -> None:
+        self._graphs.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<{self.task} task on {self.backend_name}, {self.precision}>"
+
+
+class TensorResult(dict[str, Array]):
+    """Arrays by output name."""
+
+    def to_dict(self) -> dict[str, Any]:
+        return {name: array.tolist() for name, array in self.items()}
+
+
+class TensorTask(Task[Mapping[str, Any], TensorResult]):
+    task = "tensor"
+    takes = "arrays"
+
+    def __init__(self, graphs: GraphSet, shapes: Mapping[str, ShapeRange]) -> None:
+        super().__init__(graphs)
+        self._shapes = shapes
+
+    @property
+    def inputs(self) -> list[TensorInfo]:
+        return self._graphs.runtime(MAIN).inputs
+
+    @property
+    def outputs(self) -> list[TensorInfo]:
+        return self._graphs.runtime(MAIN).outputs
+
+    def predict(self, inputs: Mapping[str, Any], /) -> TensorResult:
+        names = (info.name for info in self.outputs)
+        return TensorResult(zip(names, self.raw_outputs(inputs), strict=True))
+
+    def example(self) -> Mapping[str, Any]:
+        if (inputs := sample_inputs(self.inputs, self._shapes)) is None:
+            dynamic = ", ".join(str(info) for info in self.inputs if not info.is_static)
+            raise InputError(f"the model has dynamic inputs ({dynamic}). Give an .npz file, or set `shapes`.")
+        return inputs
+
+    def raw_outputs(self, inputs: Mapping[str, Any], /) -> list[Array]:
+        return self._graphs.run(MAIN, inputs)

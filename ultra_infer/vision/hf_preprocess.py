@@ -1,0 +1,103 @@
+"""A Hugging Face preprocessor_config.json, read as preprocessing steps."""
+
+import typing
+from typing import Any, Literal
+
+from ultra_infer.core.errors import UnsupportedError
+from ultra_infer.core.settings import StrictModel
+from ultra_infer.models.config import parse_config
+from ultra_infer.models.folder import ModelFolder
+from ultra_infer.vision.preprocess import CenterCrop, Interpolation, Normalize, Resize, Side, Step
+
+FILE = "preprocessor_config.json"
+
+_DEFAULTS: dict[str, dict[str, Any]] = {
+    "ConvNext": {"size": 384, "resample": 3, "crop_pct": 0.875},
+    "ViT": {"size": 224, "resample": 2},
+}
+"""What each family of processors does where its file is silent."""
+_BY_MODEL_TYPE = {"resnet": "ConvNext", "convnext": "ConvNext", "vit": "ViT"}
+_NAMING = ("image_processor_type", "feature_extractor_type")
+_WARP_FROM = 384
+
+
+class _Size(StrictModel):
+    height: Side | None = None
+    width: Side | None = None
+    shortest_edge: Side | None = None
+
+
+class _Config(StrictModel):
+    do_resize: bool = True
+    size: Side | _Size
+    resample: Literal[0, 1, 2, 3, 4, 5]
+    crop_pct: float | None = None
+    do_center_crop: bool = False
+    crop_size: Side | _Size | None = None
+    do_rescale: bool = True
+    rescale_factor: float = 1 / 255
+    do_normalize: bool = True
+    image_mean: float | tuple[float, float, float] = 0.5
+    image_std: float | tuple[float, float, float] = 0.5
+    do_pad: Literal[False] = False
+    data_format: Literal["channels_first"] = "channels_first"
+    # Every picture is made RGB, and these two say only how `size` was spelt and what else was saved.
+    do_convert_rgb: bool = True
+    default_to_square: bool = True
+    processor_class: str = ""
+
+
+def read_steps(folder: ModelFolder) -> list[Step]:
+    source = f"{FILE} of {folder.name}"
+    values = {key: value for key, value in folder.json(FILE).items() if value is not None}
+    family = _family(folder, values, source)
+    config = parse_config(_Config, _DEFAULTS[family] | {k: values[k] for k in values if k not in _NAMING}, source)
+    steps = _resize(config, family, source) if config.do_resize else []
+    if config.do_center_crop:
+        steps.append(Step(center_crop=CenterCrop(size=_exact(config.crop_size, source))))
+    mean, std = (config.image_mean, config.image_std) if config.do_normalize else (0.0, 1.0)
+    scale = config.rescale_factor if config.do_rescale else 1
+    return [*steps, Step(normalize=Normalize(scale=scale, mean=_per_channel(mean), std=_per_channel(std)))]
+
+
+def _family(folder: ModelFolder, values: dict[str, Any], source: str) -> str:
+    name = next((str(values[key]) for key in _NAMING if key in values), None)
+    if name is None and "config.json" in folder:
+        family = _BY_MODEL_TYPE.get(folder.json("config.json").get("model_type", ""))
+    else:
+        family = str(name).partition("ImageProcessor")[0].partition("FeatureExtractor")[0]
+    if family not in _DEFAULTS:
+        raise UnsupportedError(
+            f"{source} is for {name or 'an unnamed processor'}, and only {' and '.join(_DEFAULTS)} processors "
+            "are read. Write the steps under `preprocess` in a deployment file."
+        )
+    return family
+
+
+def _resize(config: _Config, family: str, source: str) -> list[Step]:
+    how = typing.get_args(Interpolation)[config.resample]
+    shorter = config.size.shortest_edge if isinstance(config.size, _Size) else None
+    if family != "ConvNext":
+        size = None if shorter else _exact(config.size, source)
+        return [Step(resize=Resize(size=size, shorter_side=shorter, interpolation=how))]
+    side = config.size if isinstance(config.size, int) else shorter
+    if side is None or not config.crop_pct or not 0.1 <= config.crop_pct <= 1:
+        raise UnsupportedError(f"{source} needs a size with shortest_edge, and a crop_pct from 0.1 to 1")
+    if side >= _WARP_FROM:
+        return [Step(resize=Resize(size=(side, side), interpolation=how))]
+    return [
+        Step(resize=Resize(shorter_side=int(side / config.crop_pct), interpolation=how)),
+        Step(center_crop=CenterCrop(size=(side, side))),
+    ]
+
+
+def _exact(size: int | _Size | None, source: str) -> tuple[int, int]:
+    if isinstance(size, int):
+        return size, size
+    if size is None or size.height is None or size.width is None:
+        raise UnsupportedError(f"{source} needs a size with a height and a width, got {size}")
+    return size.height, size.width
+
+
+def _per_channel(value: float | tuple[float, float, float]) -> tuple[float, float, float]:
+    return value if isinstance(value, tuple) else (value, value, value)
