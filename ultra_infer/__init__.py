@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from ultra_infer.core.backend import Backend, DeviceSupport, Probe
     from ultra_infer.core.buffer import Buffer, HostBuffer
     from ultra_infer.core.cache import Cache
+    from ultra_infer.core.defects import Defect
     from ultra_infer.core.errors import (
         AccuracyWarning,
         BackendUnavailableError,
@@ -38,6 +39,7 @@ if TYPE_CHECKING:
     from ultra_infer.runtime.graph_set import GraphSet
     from ultra_infer.runtime.runtime import Runtime
     from ultra_infer.runtime.task import Task
+    from ultra_infer.text.config import GenerationConfig
 
 __all__ = [
     "AccuracyWarning",
@@ -46,8 +48,10 @@ __all__ = [
     "Buffer",
     "Cache",
     "ConfigError",
+    "Defect",
     "DeviceSupport",
     "FDTensor",
+    "GenerationConfig",
     "Graph",
     "GraphSet",
     "HostBuffer",
@@ -77,6 +81,7 @@ _MODULES = {
     "core.backend": "Backend DeviceSupport Probe",
     "core.buffer": "Buffer HostBuffer",
     "core.cache": "Cache",
+    "core.defects": "Defect",
     "core.errors": "AccuracyWarning BackendUnavailableError ConfigError InferenceError InputError "
     "ModelError UltraInferError UnsupportedError",
     "core.fastdeploy": "FDTensor ModelFormat is_built_with_om is_built_with_openvino is_built_with_ort "
@@ -90,6 +95,7 @@ _MODULES = {
     "runtime.graph_set": "GraphSet",
     "runtime.runtime": "Runtime",
     "runtime.task": "Task",
+    "text.config": "GenerationConfig",
 }
 
 logging.getLogger(__name__).addHandler(logging.NullHandler())

@@ -10,37 +10,34 @@ import ultra_infer as ui
 from ultra_infer_openvino import engine
 from ultra_infer_openvino.buffers import Requests
 from ultra_infer_openvino.compiling import compile_model
-from ultra_infer_openvino.defects import NARROWED, check_fits
+from ultra_infer_openvino.defects import DEFECTS
 from ultra_infer_openvino.reading import describe, read_graph, read_ir
 
 
 class OpenVinoBackend(ui.Backend):
     formats = (".onnx", ".xml")
     thread_safe = True
+    defects = DEFECTS
 
     @classmethod
     def probe(cls, option: ui.RuntimeOption) -> ui.Probe:
         return engine.probe()
 
     def init(self, option: ui.RuntimeOption) -> None:
+        self._weights: list[NDArray[Any]] = []
         if option.model_format == ".xml":
             model = read_ir(Path(str(option.model)))
             self._inputs = [describe(port) for port in model.inputs]
             self._outputs = [describe(port) for port in model.outputs]
             compiled = compile_model(lambda: _with_shapes(model, option), option)
-            self._ports = {info.name: index for index, info in enumerate(self._inputs)}
         else:
             graph = option.graph()
             self._inputs, self._outputs = graph.inputs, graph.outputs
-            compiled = compile_model(lambda: _with_shapes(read_graph(graph), option), option)
-            names = {info.name for info in self._inputs}
-            self._ports = {n: i for i, port in enumerate(compiled.inputs) for n in port.get_names() & names}
-        narrowed = [info.name for info in self._inputs if info.dtype.name in NARROWED]
-        self._narrowed = [] if option.defects == "ignore" else narrowed
-        self._requests = Requests(compiled)
+            compiled = compile_model(lambda: _with_shapes(read_graph(graph, self._weights), option), option)
+        self._requests = Requests(compiled, self._inputs, self._outputs, option)
 
     def infer(self, inputs: Mapping[str, NDArray[Any]]) -> list[NDArray[Any]]:
-        return self._requests.run(self._by_port(inputs))
+        return self._requests.run(inputs)
 
     def get_input_infos(self) -> list[ui.TensorInfo]:
         return self._inputs
@@ -49,23 +46,11 @@ class OpenVinoBackend(ui.Backend):
         return self._outputs
 
     def infer_into(self, inputs: Mapping[str, ui.Buffer], outputs: Mapping[str, ui.Buffer]) -> None:
-        arrays = {name: _on_host(buffer).array for name, buffer in inputs.items()}
-        ports = [(i, _on_host(outputs[info.name])) for i, info in enumerate(self._outputs) if info.name in outputs]
-        self._requests.run_into(self._by_port(arrays), ports)
-
-    def _by_port(self, inputs: Mapping[str, NDArray[Any]]) -> dict[int, NDArray[Any]]:
-        for name in self._narrowed:
-            check_fits(name, inputs[name])
-        return {port: inputs[name] for name, port in self._ports.items()}
+        self._requests.run_into(inputs, outputs)
 
     def close(self) -> None:
         self.__dict__.pop("_requests", None)
-
-
-def _on_host(buffer: ui.Buffer) -> ui.HostBuffer:
-    if not isinstance(buffer, ui.HostBuffer):
-        raise ui.InputError(f"a {type(buffer).__name__} belongs to another backend. Allocate it from this runtime.")
-    return buffer
+        self._weights = []
 
 
 def _with_shapes(model: Any, option: ui.RuntimeOption) -> Any:

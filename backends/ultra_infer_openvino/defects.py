@@ -7,6 +7,8 @@ from numpy.typing import NDArray
 
 import ultra_infer as ui
 
+DEFECTS: tuple[ui.Defect, ...] = ()
+
 NARROWED = ("int64", "uint64", "uint32")
 """It computes all of these as int32."""
 _INT32 = np.iinfo(np.int32)

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import onnx
+from numpy.typing import NDArray
 
 import ultra_infer as ui
 from ultra_infer.graph import is_external
@@ -21,19 +22,22 @@ def read_ir(path: Path) -> Any:
     return engine.core().read_model(path)
 
 
-def read_graph(graph: ui.Graph) -> Any:
-    """OpenVINO finds external weights only beside a file. So they go in as inputs, and become constants."""
+def read_graph(graph: ui.Graph, kept: list[NDArray[Any]]) -> Any:
+    """OpenVINO finds external weights only beside a file. So they go in as inputs, and become constants.
+
+    A constant does not keep its memory alive: `kept` gets what must outlive the compiled model.
+    """
     if not graph.weight_files:
         return engine.core().read_model(graph.serialize())
     rest = graph.with_model(graph.copy_model())
     body = rest.model.graph
     mapped = {tensor.name: tensor for tensor in graph.model.graph.initializer if _is_mappable(tensor)}
-    kept = [tensor for tensor in body.initializer if tensor.name not in mapped]
+    stored = [tensor for tensor in body.initializer if tensor.name not in mapped]
     inputs = [value for value in body.input if value.name not in mapped]
     inputs += [onnx.helper.make_tensor_value_info(t.name, t.data_type, t.dims) for t in mapped.values()]
     body.ClearField("initializer")
     body.ClearField("input")
-    body.initializer.extend(kept)
+    body.initializer.extend(stored)
     body.input.extend(inputs)
     for tensor in rest.tensors():
         if is_external(tensor):
@@ -41,7 +45,8 @@ def read_graph(graph: ui.Graph) -> Any:
     model = engine.core().read_model(rest.serialize())
     for parameter in model.get_parameters():
         if name := next((name for name in parameter.output(0).get_names() if name in mapped), None):
-            constant = _constant(graph, mapped[name])
+            kept.append(graph.raw(mapped[name]))
+            constant = _constant(kept[-1], mapped[name])
             constant.set_friendly_name(name)
             parameter.output(0).replace(constant.output(0))
             model.remove_parameter(parameter)
@@ -55,10 +60,10 @@ def _is_mappable(tensor: onnx.TensorProto) -> bool:
     return is_external(tensor) and dtype.name in WEIGHT_TYPES and int(np.prod(tensor.dims)) >= _SMALL // 8
 
 
-def _constant(graph: ui.Graph, tensor: onnx.TensorProto) -> Any:
+def _constant(data: NDArray[Any], tensor: onnx.TensorProto) -> Any:
     ov = engine.module()
     kind = getattr(ov.Type, WEIGHT_TYPES[onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type).name])
-    return ov.op.Constant(ov.Tensor(graph.raw(tensor), ov.Shape(list(tensor.dims)), kind), True)
+    return ov.op.Constant(ov.Tensor(data, ov.Shape(list(tensor.dims)), kind), True)
 
 
 def describe(port: Any) -> ui.TensorInfo:

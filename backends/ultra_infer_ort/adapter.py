@@ -9,11 +9,14 @@ import ultra_infer as ui
 from ultra_infer.graph import convert_floats
 from ultra_infer_ort import engine
 from ultra_infer_ort.buffers import OrtBuffer, run_bound
+from ultra_infer_ort.defects import DEFECTS
 from ultra_infer_ort.session import open_session
+from ultra_infer_ort.values import runner
 
 
 class OrtBackend(ui.Backend):
     thread_safe = True
+    defects = DEFECTS
 
     @classmethod
     def probe(cls, option: ui.RuntimeOption) -> ui.Probe:
@@ -26,17 +29,17 @@ class OrtBackend(ui.Backend):
     def init(self, option: ui.RuntimeOption) -> None:
         graph = option.graph()
         self._inputs, self._outputs = graph.inputs, graph.outputs
-        self._names = [info.name for info in self._outputs]
         self._gpu = option.device_index if option.device_kind == "gpu" else None
         self._session = open_session(graph, option)
+        self._run = runner(self._session, self._inputs, self._outputs)
         # A binding cannot hold text, and hands back the input or the weight itself where no node makes an output.
         made = {name for node in graph.model.graph.node for name in node.output}
-        self._can_bind = made >= set(self._names) and not any(
+        self._can_bind = made >= {info.name for info in self._outputs} and not any(
             info.dtype.hasobject for info in (*self._inputs, *self._outputs)
         )
 
     def infer(self, inputs: Mapping[str, NDArray[Any]]) -> list[NDArray[Any]]:
-        return self._session.run(self._names, inputs)  # type: ignore[no-any-return]
+        return self._run(inputs)
 
     def get_input_infos(self) -> list[ui.TensorInfo]:
         return self._inputs
@@ -61,3 +64,4 @@ class OrtBackend(ui.Backend):
 
     def close(self) -> None:
         self._session = None
+        self.__dict__.pop("_run", None)

@@ -5,18 +5,39 @@ import sys
 
 import typer
 
-from ultra_infer.cli import backends, bench, cache, inspect, prepare, run
+from ultra_infer.cli import (
+    backends,
+    batch,
+    bench,
+    cache,
+    chat,
+    conformance,
+    diff,
+    export,
+    inspect,
+    prepare,
+    run,
+    serve,
+    trace,
+)
 from ultra_infer.cli.console import complain, reporting
 from ultra_infer.core.errors import UltraInferError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 for command in (
     run.run,
+    chat.chat,
+    batch.batch,
+    serve.serve,
     bench.bench,
     inspect.inspect,
+    export.export,
     prepare.prepare,
     backends.backends,
     cache.cache,
+    conformance.conformance,
+    trace.trace,
+    diff.diff,
 ):
     app.command()(command)
 

@@ -1,7 +1,7 @@
 """The contract between the runtime and an engine."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import numpy as np
 
 from ultra_infer.core.buffer import Buffer, HostBuffer
+from ultra_infer.core.defects import Defect
 from ultra_infer.core.errors import UnsupportedError
 from ultra_infer.core.graph import Graph
 from ultra_infer.core.state import BufferedState, State, StateSpec
@@ -58,6 +59,7 @@ class Backend(ABC):
     """
 
     formats: ClassVar[tuple[str, ...]] = (".onnx",)
+    defects: ClassVar[Sequence[Defect]] = ()
     thread_safe: ClassVar[bool] = False
     """With False, the runtime lets one call in at a time."""
 

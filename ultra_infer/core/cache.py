@@ -265,6 +265,6 @@ def _spare_root(root: Path) -> Path:
         ) from error
     logger.warning("the cache at %s cannot be written, so this work will be repeated at each start", root)
     owner = os.getpid()
-    atexit.register(lambda: os.getpid() == owner and shutil.rmtree(spare, ignore_errors=True))
+    atexit.register(lambda: shutil.rmtree(spare, ignore_errors=True) if os.getpid() == owner else None)
     _spare_roots.append(spare)
     return spare

@@ -184,7 +184,7 @@ class _Half:
 
     def __set__(self, view: _View, value: bool) -> None:
         if value or self.__get__(view, type(view)):
-            view.option.precision = "fp16" if value else None
+            view.option._set(precision="fp16" if value else None)
 
 
 class _OrtOption(_View):
@@ -208,7 +208,7 @@ class _OpenVinoOption(_View):
         """Takes OpenVINO's spelling: 'CPU', 'GPU.1'."""
         if ":" in name or name.upper() == "AUTO":
             raise ConfigError(f"{name!r} would let OpenVINO change device silently. Name one: CPU, GPU or NPU.")
-        self.option.device = name.lower().replace(".", ":")
+        self.option._set(device=name.lower().replace(".", ":"))
 
     def set_shape_info(self, shape_info: Mapping[str, Sequence[int]]) -> None:
         self.option.shapes.update({name: ShapeRange.parse(list(shape)) for name, shape in shape_info.items()})

@@ -84,7 +84,7 @@ class RuntimeOption(OptionCalls):
         if isinstance(self.model, Graph):
             return self.model
         if self.model is None or self.model_format != ".onnx":
-            raise ModelError(f"this needs an ONNX model, and got {self.model}")
+            raise ModelError(f"this needs an ONNX model, and got {self.model!s}")
         if self._parsed is None or self._parsed[0] is not self.model:
             self._parsed = (self.model, Graph.load(self.model))
         return self._parsed[1]

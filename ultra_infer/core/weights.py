@@ -4,6 +4,7 @@ import functools
 import math
 import mmap
 import os
+import weakref
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, BinaryIO, Self
@@ -20,6 +21,8 @@ from ultra_infer.core.tensor import Array, dtype_kind
 INLINE_BYTES = 1024
 """Smaller tensors stay in the structure, where shape inference and the engines' converters read them."""
 _ALIGNMENT = 64
+_mappings: weakref.WeakValueDictionary[tuple[int, ...], mmap.mmap] = weakref.WeakValueDictionary()
+"""One for each file while any of its arrays lives: a mapping holds a descriptor, and those run out."""
 
 
 def is_external(tensor: onnx.TensorProto) -> bool:
@@ -74,10 +77,12 @@ def map_bytes(path: Path, offset: int, length: int) -> Array:
     """Copy-on-write, because some engines share only memory that is writable."""
     if length == 0:
         return np.empty(0, np.uint8)
-    start = offset - offset % mmap.ALLOCATIONGRANULARITY
     with path.open("rb") as file:
-        mapped = mmap.mmap(file.fileno(), offset - start + length, access=mmap.ACCESS_COPY, offset=start)
-    return np.frombuffer(mapped, np.uint8, length, offset - start)
+        stat = os.fstat(file.fileno())
+        key = (stat.st_dev, stat.st_ino, stat.st_size, stat.st_ctime_ns)
+        if (mapped := _mappings.get(key)) is None:
+            mapped = _mappings[key] = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+    return np.frombuffer(mapped, np.uint8, length, offset)
 
 
 class WeightFile:

@@ -53,7 +53,7 @@ def describe(source: str | os.PathLike[str], overrides: Mapping[str, Any]) -> De
         document = read_yaml(path, TEXT_KEYS)
     elif (path / FOLDER_FILE).is_file():
         document = read_yaml(path / FOLDER_FILE, TEXT_KEYS)
-    values = dict(document.values) if document else {"model": os.fspath(source)}
+    values: dict[str, Any] = dict(document.values) if document else {"model": os.fspath(source)}
     for key, value in overrides.items():
         values[key] = _merge(values.get(key), value) if key in _MERGED else value
     # A key with nothing after it is as good as absent, but a misspelt one is still reported.

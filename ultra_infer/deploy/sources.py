@@ -1,6 +1,5 @@
 """What a `model` value refers to: its graphs, and the folder with its other files."""
 
-from dataclasses import dataclass
 from pathlib import Path
 
 from ultra_infer.core import registry
@@ -8,7 +7,9 @@ from ultra_infer.core.cache import Cache
 from ultra_infer.core.errors import ModelError, UnsupportedError
 from ultra_infer.core.model_file import check_model_file
 from ultra_infer.core.settings import SettingError
-from ultra_infer.models import architectures
+from ultra_infer.deploy.layouts import diffusers, optimum, paddlex
+from ultra_infer.deploy.layouts.source import Source
+from ultra_infer.models import conversion
 from ultra_infer.models.folder import ModelFolder
 from ultra_infer.models.hub import HubFolder, is_hub_id
 from ultra_infer.runtime.task import MAIN
@@ -16,15 +17,6 @@ from ultra_infer.runtime.task import MAIN
 _USUAL_NAMES = ("model.onnx", "onnx/model.onnx", "inference.onnx", "openvino_model.xml")
 _TASK_BY_HEAD = {"ForImageClassification": "classify"}
 _OTHER_FILES = (".pt", ".pth", ".pdmodel", ".safetensors", ".gguf", ".tflite", ".om", ".engine", ".trt")
-
-
-@dataclass(frozen=True)
-class Source:
-    graphs: dict[str, Path]
-    """By role."""
-    folder: ModelFolder | None = None
-    task: str | None = None
-    """The task, where the model says."""
 
 
 def locate(model: str, base: Path, revision: str | None, cache: Cache, refresh: bool = False) -> Path | ModelFolder:
@@ -44,10 +36,13 @@ def resolve(located: Path | ModelFolder, precision: str | None, cache: Cache) ->
     if isinstance(located, Path):
         check_model_file(located)
         return Source({MAIN: located})
-    name = architectures.architecture_name(located)
-    if architectures.is_buildable(located):
-        task = architectures.ARCHITECTURES[str(name)].task
-        return Source(architectures.convert(located, precision, cache), located, task)
+    name = conversion.architecture_name(located)
+    if conversion.is_buildable(located):
+        task = conversion.ARCHITECTURES[str(name)].task
+        return Source(conversion.convert(located, precision, cache), located, task)
+    for recognise in (paddlex.recognise, diffusers.recognise, optimum.recognise):
+        if source := recognise(located, precision, cache):
+            return source
     said = next((task for head, task in _TASK_BY_HEAD.items() if str(name).endswith(head)), None)
     return Source({MAIN: located.graph_path(_model_file(located))}, located, said)
 
@@ -62,5 +57,5 @@ def _model_file(folder: ModelFolder) -> str:
     if any(name.endswith((".pdmodel", ".pdiparams")) for name in folder.files):
         raise UnsupportedError(f"{folder.name} holds a Paddle model. Convert it with paddle2onnx.")
     if "config.json" in folder:
-        raise architectures.why_not_buildable(folder)
+        raise conversion.why_not_buildable(folder)
     raise ModelError(f"{folder.name} has no model: no ONNX file, and no config.json with model.safetensors")

@@ -68,11 +68,11 @@ class _Loader(yaml.SafeLoader):
         self._depth = self._aliases = self._values = 0
 
     def compose_node(self, parent: Any, index: Any) -> Any:
-        self._aliases += self.check_event(yaml.AliasEvent)  # type: ignore[no-untyped-call]
+        self._aliases += self.check_event(yaml.AliasEvent)
         self._depth += 1
         if self._depth > MAX_DEPTH or self._aliases > MAX_ALIASES:
             limit = f"{MAX_DEPTH} levels" if self._depth > MAX_DEPTH else f"{MAX_ALIASES} aliases"
-            raise yaml.MarkedYAMLError(problem=f"the limit is {limit}", problem_mark=self.get_mark())  # type: ignore[no-untyped-call]
+            raise yaml.MarkedYAMLError(problem=f"the limit is {limit}", problem_mark=self.get_mark())
         node = super().compose_node(parent, index)
         self._depth -= 1
         return node

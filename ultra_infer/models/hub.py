@@ -143,7 +143,7 @@ def _download_bar(name: str) -> Iterator[Any]:
 
         class Bar(tqdm):
             def __init__(self, *args: Any, **kwargs: Any) -> None:
-                super().__init__(*args, **kwargs | {"disable": True})
+                super().__init__(*args, **kwargs | {"disable": True})  # type: ignore[no-untyped-call]
                 self._advance = stack.enter_context(progress(f"Downloading {name}", kwargs.get("total")))
 
             def update(self, n: float | None = 1) -> None:

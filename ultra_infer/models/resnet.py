@@ -9,6 +9,7 @@ from pydantic import PositiveInt
 
 from ultra_infer.core.settings import StrictModel
 from ultra_infer.graph import GraphBuilder
+from ultra_infer.models.architecture import Architecture
 from ultra_infer.models.checkpoint import Weights
 from ultra_infer.models.config import labels_of, parse_config
 from ultra_infer.models.folder import ModelFolder
@@ -117,3 +118,6 @@ def build(folder: ModelFolder, output: Path, precision: str | None) -> None:
         x = g.op("Flatten", g.op("GlobalAveragePool", x))
         x = linear(g, weights, "classifier.1", x, config.hidden_sizes[-1], classes)
         g.output(x, "logits", np.float32, ["batch", classes])
+
+
+ARCHITECTURES = {"ResNetForImageClassification": Architecture("classify", build)}

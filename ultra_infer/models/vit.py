@@ -10,6 +10,7 @@ from pydantic import PositiveFloat, PositiveInt
 
 from ultra_infer.core.settings import StrictModel
 from ultra_infer.graph import GraphBuilder
+from ultra_infer.models.architecture import Architecture
 from ultra_infer.models.checkpoint import Weights
 from ultra_infer.models.config import labels_of, parse_config
 from ultra_infer.models.folder import ModelFolder
@@ -100,3 +101,6 @@ def _attend(g: GraphBuilder, weights: Weights, config: ViTConfig, name: str, x: 
         scores = g.op("Mul", g.op("MatMul", query, key), 1 / math.sqrt(size // heads))
         mixed = g.op("MatMul", g.op("Softmax", scores, axis=-1), value)
         return g.op("Reshape", g.op("Transpose", mixed, perm=[0, 2, 1, 3]), [0, tokens, size])
+
+
+ARCHITECTURES = {"ViTForImageClassification": Architecture("classify", build)}

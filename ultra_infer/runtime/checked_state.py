@@ -2,8 +2,9 @@
 
 import threading
 from collections.abc import Mapping, Sequence
-from numbers import Integral
 from typing import Any, Self
+
+import numpy as np
 
 from ultra_infer.core.errors import ConfigError, InferenceError, InputError, ModelError, suggest
 from ultra_infer.core.state import State, StateSpec
@@ -14,14 +15,14 @@ from ultra_infer.runtime.selection import Loaded
 
 class CheckedState:
     def __init__(self, loaded: Loaded, spec: StateSpec, slots: int) -> None:
-        if not isinstance(slots, Integral) or slots < 1:
+        if not isinstance(slots, int | np.integer) or slots < 1:
             raise ConfigError(f"a state needs at least one slot, got {slots!r}")
         fed = {tensor.output for tensor in spec.tensors}
         outputs = [info.name for info in loaded.outputs]
         absent = ({spec.tokens} | spec.owned) - {info.name for info in loaded.inputs} | fed - set(outputs)
         if absent:
             raise ModelError(f"the state names {sorted(absent)}, which the model does not have")
-        self._gate, self._slots, self._tokens = loaded.gate, slots, spec.tokens
+        self._gate, self._slots, self._tokens = loaded.gate, int(slots), spec.tokens
         self._fetchable = [name for name in outputs if name not in fed]
         self._check = InputChecker([info for info in loaded.inputs if info.name not in spec.owned], {})
         self._lock = threading.Lock()

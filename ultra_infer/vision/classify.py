@@ -134,7 +134,7 @@ def _activate(values: Array, activation: str) -> Array:
     if activation == "none" or (activation == "auto" and values.min() >= 0 and abs(values.sum() - 1) < 0.02):
         return values
     if activation == "sigmoid" or (activation == "auto" and len(values) == 1):
-        return 0.5 * (1 + np.tanh(values / 2))
+        return np.asarray(0.5 * (1 + np.tanh(values / 2)))
     raised = np.exp(values - values.max())
     scores: Array = raised / raised.sum()
     return scores

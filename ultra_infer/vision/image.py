@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Literal, TypeAlias
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 from ultra_infer.core.errors import InputError
 from ultra_infer.core.tensor import Array
@@ -15,23 +15,7 @@ ImageLike: TypeAlias = str | os.PathLike[str] | bytes | Image.Image | Array
 ChannelOrder: TypeAlias = Literal["bgr", "rgb"]
 
 MAX_PIXELS = 80_000_000
-SUFFIXES = frozenset(
-    (
-        ".jpg",
-        ".jpeg",
-        ".jfif",
-        ".png",
-        ".webp",
-        ".bmp",
-        ".tif",
-        ".tiff",
-        ".gif",
-        ".avif",
-        ".ppm",
-        ".pgm",
-        ".pbm",
-    )
-)
+SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".avif", ".ppm", ".pgm", ".pbm")
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM", "AVIF")
 """Pillow knows more, and hands some of those to other programs."""
 _CHANNELS = (1, 3, 4)
@@ -51,7 +35,7 @@ def read_image(source: ImageLike, channel_order: ChannelOrder = "bgr") -> Image.
             return _decode(Image.open(file, formats=_readable_formats()), name)
     except InputError:
         raise
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         raise InputError(f"{name} is not an image in one of the formats {', '.join(_FORMATS)}") from None
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):
         raise InputError(f"{name} has more pixels than the limit of {MAX_PIXELS:,}") from None

@@ -1,33 +1,21 @@
 """The architectures that are built from safetensors, and converting one through the cache."""
 
 import logging
-from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 
 from ultra_infer.core.cache import Cache
 from ultra_infer.core.errors import UnsupportedError
-from ultra_infer.models import resnet, vit
+from ultra_infer.models import decoder, detr, idefics3, resnet, segformer, vit
 from ultra_infer.models.checkpoint import weight_files
 from ultra_infer.models.folder import ModelFolder
 
 logger = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Architecture:
-    task: str
-    build: Callable[[ModelFolder, Path, str | None], None]
-    """Writes ROLE.onnx for each of its graphs into a folder, with weights in the given precision."""
-    version: int = 1
-    """Raise it when `build` writes another graph, so that the cached ones are made again."""
-    weight_precisions: tuple[str, ...] = ()
-    """The precisions that `build` tells apart, the default first. Any other is left to the backend."""
-
-
 ARCHITECTURES = {
-    "ResNetForImageClassification": Architecture("classify", resnet.build),
-    "ViTForImageClassification": Architecture("classify", vit.build),
+    name: architecture
+    for module in (resnet, vit, detr, segformer, decoder, idefics3)
+    for name, architecture in module.ARCHITECTURES.items()
 }
 
 

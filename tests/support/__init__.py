@@ -1,0 +1,39 @@
+"""What many tests share. An area's own fixtures are in the modules beside this one."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import onnx
+import onnx.parser
+from PIL import Image
+
+ENGINES = ("ort", "openvino")
+ROOT = Path(__file__).parents[2]
+
+
+def photo(name):
+    """One that scikit-image ships: chelsea, astronaut, coffee, rocket, camera, page, text and others."""
+    from skimage import data
+
+    return Image.fromarray(getattr(data, name)())
+
+
+def model(text, opset=17):
+    """An ONNX model from a graph in ONNX's text format."""
+    opsets = [onnx.helper.make_opsetid("", opset)]
+    graph = onnx.parser.parse_graph(text)
+    return onnx.helper.make_model(graph, opset_imports=opsets, ir_version=onnx.helper.find_min_ir_version_for(opsets))
+
+
+def python(*arguments, env=None, **more):
+    """Runs this interpreter in a process of its own."""
+    command = [sys.executable, *map(str, arguments)]
+    environment = os.environ | {name: str(value) for name, value in (env or {}).items()}
+    return subprocess.run(command, capture_output=True, text=True, env=environment, timeout=600, **more)
+
+
+def cli(*arguments, **more):
+    """Runs `ultra-infer` as a user would."""
+    return python("-m", "ultra_infer", *arguments, **more)

@@ -1,0 +1,5 @@
+"""`ultra-infer batch`."""
+
+
+def batch() -> None:
+    raise NotImplementedError

@@ -1,0 +1,5 @@
+"""`ultra-infer chat`."""
+
+
+def chat() -> None:
+    raise NotImplementedError

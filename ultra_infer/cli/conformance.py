@@ -1,0 +1,5 @@
+"""`ultra-infer conformance`."""
+
+
+def conformance() -> None:
+    raise NotImplementedError

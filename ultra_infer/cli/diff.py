@@ -1,0 +1,5 @@
+"""`ultra-infer diff`."""
+
+
+def diff() -> None:
+    raise NotImplementedError

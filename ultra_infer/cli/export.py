@@ -1,0 +1,5 @@
+"""`ultra-infer export`."""
+
+
+def export() -> None:
+    raise NotImplementedError

@@ -1,0 +1,5 @@
+"""`ultra-infer serve`."""
+
+
+def serve() -> None:
+    raise NotImplementedError

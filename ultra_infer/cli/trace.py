@@ -1,0 +1,5 @@
+"""`ultra-infer trace`."""
+
+
+def trace() -> None:
+    raise NotImplementedError

@@ -1,0 +1,1 @@
+"""Capturing a model's intermediate tensors, and comparing two runs."""

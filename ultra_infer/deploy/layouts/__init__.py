@@ -1,0 +1,1 @@
+"""For each kind of model folder that another tool writes, a module whose `recognise` reads it."""

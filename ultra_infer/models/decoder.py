@@ -1,0 +1,3 @@
+from ultra_infer.models.architecture import Architecture
+
+ARCHITECTURES: dict[str, Architecture] = {}

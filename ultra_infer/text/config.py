@@ -1,0 +1,5 @@
+"""The settings of one generation."""
+
+
+class GenerationConfig:
+    pass
