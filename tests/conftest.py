@@ -4,6 +4,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import support
+from ultra_infer.core import registry
 
 # Set before any test imports an engine or a client directly.
 os.environ.update(
@@ -44,3 +45,22 @@ def cat(tmp_path_factory):
     path = tmp_path_factory.mktemp("photos") / "cat.jpg"
     support.photo("chelsea").save(path, quality=92)
     return path
+
+
+@pytest.fixture
+def install(tmp_path, monkeypatch):
+    """Makes classes of support.plugins into backends, each under its name in lower case."""
+
+    def add(*classes):
+        folder = tmp_path / "site" / "plugins-1.dist-info"
+        folder.mkdir(parents=True)
+        (folder / "METADATA").write_text("Name: plugins\nVersion: 1\n")
+        lines = [f"{name.lower()} = support.plugins:{name}" for name in classes]
+        (folder / "entry_points.txt").write_text("\n".join(["[ultra_infer.backends]", *lines]))
+        monkeypatch.syspath_prepend(folder.parent)
+        monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(folder.parent), str(support.ROOT / "tests")]))
+        registry._entry_points.cache_clear()
+        return classes[0].lower()
+
+    yield add
+    registry._entry_points.cache_clear()

@@ -39,7 +39,6 @@ if TYPE_CHECKING:
     from ultra_infer.runtime.graph_set import GraphSet
     from ultra_infer.runtime.runtime import Runtime
     from ultra_infer.runtime.task import Task
-    from ultra_infer.text.config import GenerationConfig
 
 __all__ = [
     "AccuracyWarning",
@@ -51,7 +50,6 @@ __all__ = [
     "Defect",
     "DeviceSupport",
     "FDTensor",
-    "GenerationConfig",
     "Graph",
     "GraphSet",
     "HostBuffer",
@@ -95,7 +93,6 @@ _MODULES = {
     "runtime.graph_set": "GraphSet",
     "runtime.runtime": "Runtime",
     "runtime.task": "Task",
-    "text.config": "GenerationConfig",
 }
 
 logging.getLogger(__name__).addHandler(logging.NullHandler())

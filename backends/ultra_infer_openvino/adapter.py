@@ -7,10 +7,12 @@ from typing import Any
 from numpy.typing import NDArray
 
 import ultra_infer as ui
+from ultra_infer.graph import lower_opset
 from ultra_infer_openvino import engine
 from ultra_infer_openvino.buffers import Requests
 from ultra_infer_openvino.compiling import compile_model
-from ultra_infer_openvino.defects import DEFECTS
+from ultra_infer_openvino.defects import DEFECTS, REVIEWED_OPSET
+from ultra_infer_openvino.integers import guards
 from ultra_infer_openvino.reading import describe, read_graph, read_ir
 
 
@@ -23,18 +25,23 @@ class OpenVinoBackend(ui.Backend):
     def probe(cls, option: ui.RuntimeOption) -> ui.Probe:
         return engine.probe()
 
+    @classmethod
+    def lower(cls, graph: ui.Graph, option: ui.RuntimeOption) -> ui.Graph:
+        return lower_opset(graph, REVIEWED_OPSET)
+
     def init(self, option: ui.RuntimeOption) -> None:
         self._weights: list[NDArray[Any]] = []
-        if option.model_format == ".xml":
+        graph = option.graph() if option.model_format == ".onnx" else None
+        if graph is None:
             model = read_ir(Path(str(option.model)))
             self._inputs = [describe(port) for port in model.inputs]
             self._outputs = [describe(port) for port in model.outputs]
             compiled = compile_model(lambda: _with_shapes(model, option), option)
         else:
-            graph = option.graph()
             self._inputs, self._outputs = graph.inputs, graph.outputs
             compiled = compile_model(lambda: _with_shapes(read_graph(graph, self._weights), option), option)
-        self._requests = Requests(compiled, self._inputs, self._outputs, option)
+        checks = guards(self._inputs, graph) if option.defects == "apply" else []
+        self._requests = Requests(compiled, self._inputs, self._outputs, checks)
 
     def infer(self, inputs: Mapping[str, NDArray[Any]]) -> list[NDArray[Any]]:
         return self._requests.run(inputs)

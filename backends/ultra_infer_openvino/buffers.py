@@ -6,27 +6,26 @@ OpenVINO's Python API reaches every device through host memory, so `HostBuffer` 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 import ultra_infer as ui
+from ultra_infer.graph import pack, unpack
 from ultra_infer_openvino import engine
-from ultra_infer_openvino.defects import NARROWED, check_fits
+from ultra_infer_openvino.dtypes import AS_BYTES
+from ultra_infer_openvino.integers import Guard
 
 
 class Requests:
     """One request for each concurrent call: two calls on one request would mix their tensors."""
 
     def __init__(
-        self, compiled: Any, inputs: Sequence[ui.TensorInfo], outputs: Sequence[ui.TensorInfo], option: ui.RuntimeOption
+        self, compiled: Any, inputs: Sequence[ui.TensorInfo], outputs: Sequence[ui.TensorInfo], guards: Sequence[Guard]
     ) -> None:
         ov = engine.module()
         self._outputs = outputs
-        self._ports = {info.name: index for index, info in enumerate(inputs)}
-        if option.model_format == ".onnx":  # It drops an input that no node reads.
-            names = set(self._ports)
-            self._ports = {n: i for i, port in enumerate(compiled.inputs) for n in port.get_names() & names}
-        narrowed = [info.name for info in inputs if info.dtype.name in NARROWED]
-        self._narrowed = [] if option.defects == "ignore" else narrowed
+        self._ports, self._guards = _ports(compiled, [info.name for info in inputs]), guards
+        self._as_bytes = any(info.dtype.name in AS_BYTES for info in (*inputs, *outputs))
         self._compiled, self._tensor = compiled, ov.Tensor
         self._idle = [compiled.create_infer_request()]
         # The method under the Python wrapper, whose dispatch takes longer than a small model does.
@@ -35,10 +34,9 @@ class Requests:
     def run(self, inputs: Mapping[str, NDArray[Any]]) -> list[NDArray[Any]]:
         """Returns copies: the request reuses its own on the next call."""
         shared, request = self._share(inputs), self._take()
-        results = self._infer(request, shared, False, True)
-        outputs = list(results.values())
-        if len(outputs) != len(request.model_outputs):
-            outputs = [tensor.data.copy() for tensor in request.output_tensors]
+        outputs = list(self._infer(request, shared, False, True).values())
+        if self._as_bytes or len(outputs) != len(self._outputs):  # Outputs that are one tensor share a key.
+            outputs = [np.array(self._output(request, port)) for port in range(len(self._outputs))]
         self._idle.append(request)  # One that failed is not used again.
         return outputs
 
@@ -50,7 +48,7 @@ class Requests:
         for port, buffer in outputs:
             shape = self._compiled.output(port).get_partial_shape()
             # Given a shape that depends on the run, it would resize the tensor and leave the array behind.
-            if buffer.array.size and shape.is_static and tuple(shape.to_shape()) == buffer.shape:
+            if buffer.array.size and not self._as_bytes and shape.is_static and tuple(shape.to_shape()) == buffer.shape:
                 own[port] = request.get_output_tensor(port)
                 request.set_output_tensor(port, self._tensor(buffer.array, True))
         self._infer(request, shared, True, True)
@@ -58,8 +56,14 @@ class Requests:
             if port in own:
                 request.set_output_tensor(port, own[port])
             else:
-                buffer.write(request.get_output_tensor(port).data)
+                buffer.write(self._output(request, port))
         self._idle.append(request)
+
+    def _output(self, request: Any, port: int) -> NDArray[Any]:
+        tensor, dtype = request.get_output_tensor(port), self._outputs[port].dtype
+        if dtype.name in AS_BYTES:
+            return unpack(tensor.data.tobytes(), dtype, list(tensor.shape))
+        return tensor.data  # type: ignore[no-any-return]
 
     def _take(self) -> Any:
         try:
@@ -68,14 +72,32 @@ class Requests:
             return self._compiled.create_infer_request()
 
     def _share(self, inputs: Mapping[str, NDArray[Any]]) -> dict[int, Any]:
-        """By port. It writes to no input, but shares only arrays that it could write to."""
-        for name in self._narrowed:
-            check_fits(name, inputs[name])
+        """By port. It writes to no input, but shares only C-ordered arrays that it could write to."""
+        if self._guards:
+            inputs = {**inputs, **{guard.name: guard(inputs[guard.name]) for guard in self._guards}}
         shared = {}
         for name, port in self._ports.items():
             array = inputs[name]
-            shared[port] = self._tensor(array if array.flags.writeable else array.copy(), True)
+            if self._as_bytes and array.dtype.name in AS_BYTES:
+                ov = engine.module()
+                shared[port] = self._tensor(getattr(ov.Type, AS_BYTES[array.dtype.name]), ov.Shape(array.shape))
+                shared[port].data.reshape(-1).view(np.uint8)[:] = pack(array)
+            else:
+                shared[port] = self._tensor(array if array.flags.carray else array.copy(), True)
         return shared
+
+
+def _ports(compiled: Any, names: Sequence[str]) -> dict[str, int]:
+    """It drops an input that no node reads, and renames one that only an Identity or a Dropout reads."""
+    if len(compiled.inputs) == len(names):
+        return {name: index for index, name in enumerate(names)}
+    ports = {}
+    for index, port in enumerate(compiled.inputs):
+        known = {*port.get_names(), port.get_node().get_friendly_name()}.intersection(names)
+        if len(known) != 1:
+            raise ui.UnsupportedError(f"it has lost the name of its input {index}")
+        ports[known.pop()] = index
+    return ports
 
 
 def _on_host(buffer: ui.Buffer) -> ui.HostBuffer:

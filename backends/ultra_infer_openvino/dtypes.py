@@ -1,6 +1,6 @@
 """The types that can go in and out: NumPy's name for each, and OpenVINO's."""
 
-DTYPES = {
+NATIVE = {
     "bool": "boolean",
     "float16": "f16",
     "float32": "f32",
@@ -15,7 +15,16 @@ DTYPES = {
     "uint64": "u64",
 }
 
-WEIGHT_TYPES = DTYPES | {"bfloat16": "bf16", "int4": "i4", "uint4": "u4"}
-"""Weights of these types are mapped from their file as they are."""
+AS_BYTES = {
+    "bfloat16": "bf16",
+    "float4_e2m1fn": "f4e2m1",
+    "float8_e4m3fn": "f8e4m3",
+    "float8_e5m2": "f8e5m2",
+    "float8_e8m0fnu": "f8e8m0",
+    "int4": "i4",
+    "uint4": "u4",
+}
+"""OpenVINO shows these under another NumPy type, so they are passed as raw memory."""
+DTYPES = NATIVE | AS_BYTES
 
 PRECISIONS = {"fp32": "f32", "fp16": "f16", "bf16": "bf16"}

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 import ultra_infer as ui
 from ultra_infer.graph import is_external
 from ultra_infer_openvino import engine
-from ultra_infer_openvino.dtypes import DTYPES, WEIGHT_TYPES
+from ultra_infer_openvino.dtypes import DTYPES
 
 _SMALL = 1024
 
@@ -57,12 +57,12 @@ def read_graph(graph: ui.Graph, kept: list[NDArray[Any]]) -> Any:
 def _is_mappable(tensor: onnx.TensorProto) -> bool:
     """A small tensor may be a shape or a list of axes, whose values the converter must see."""
     dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type)
-    return is_external(tensor) and dtype.name in WEIGHT_TYPES and int(np.prod(tensor.dims)) >= _SMALL // 8
+    return is_external(tensor) and dtype.name in DTYPES and int(np.prod(tensor.dims)) >= _SMALL // 8
 
 
 def _constant(data: NDArray[Any], tensor: onnx.TensorProto) -> Any:
     ov = engine.module()
-    kind = getattr(ov.Type, WEIGHT_TYPES[onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type).name])
+    kind = getattr(ov.Type, DTYPES[onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type).name])
     return ov.op.Constant(ov.Tensor(data, ov.Shape(list(tensor.dims)), kind), True)
 
 

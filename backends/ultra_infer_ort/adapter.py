@@ -6,10 +6,11 @@ from typing import Any
 from numpy.typing import NDArray
 
 import ultra_infer as ui
-from ultra_infer.graph import convert_floats
+from ultra_infer.graph import convert_floats, lower_opset
 from ultra_infer_ort import engine
 from ultra_infer_ort.buffers import OrtBuffer, run_bound
 from ultra_infer_ort.defects import DEFECTS
+from ultra_infer_ort.dtypes import AS_BYTES, NATIVE
 from ultra_infer_ort.session import open_session
 from ultra_infer_ort.values import runner
 
@@ -24,7 +25,13 @@ class OrtBackend(ui.Backend):
 
     @classmethod
     def lower(cls, graph: ui.Graph, option: ui.RuntimeOption) -> ui.Graph:
-        return convert_floats(graph, option.precision) if option.precision in ("fp32", "fp16") else graph
+        graph = convert_floats(graph, option.precision) if option.precision in ("fp32", "fp16") else graph
+        opset, ir_version = engine.newest_versions()
+        graph = lower_opset(graph, opset)
+        if graph.model.ir_version > ir_version:  # What a newer IR adds are types, which the engine checks itself.
+            graph = graph.with_model(graph.copy_model())
+            graph.model.ir_version = ir_version
+        return graph
 
     def init(self, option: ui.RuntimeOption) -> None:
         graph = option.graph()
@@ -35,7 +42,7 @@ class OrtBackend(ui.Backend):
         # A binding cannot hold text, and hands back the input or the weight itself where no node makes an output.
         made = {name for node in graph.model.graph.node for name in node.output}
         self._can_bind = made >= {info.name for info in self._outputs} and not any(
-            info.dtype.hasobject for info in (*self._inputs, *self._outputs)
+            info.dtype.hasobject or info.dtype.name in AS_BYTES for info in (*self._inputs, *self._outputs)
         )
 
     def infer(self, inputs: Mapping[str, NDArray[Any]]) -> list[NDArray[Any]]:
@@ -49,7 +56,7 @@ class OrtBackend(ui.Backend):
 
     def allocate(self, info: ui.TensorInfo) -> ui.Buffer:
         host = ui.HostBuffer.zeros(info)
-        if self._gpu is None or info.dtype.hasobject:
+        if self._gpu is None or not self._can_bind or info.dtype.name not in NATIVE or info.dtype.hasobject:
             return host
         return OrtBuffer.holding(host.array, "cuda", self._gpu)
 

@@ -85,7 +85,7 @@ def run_bound(session: Any, inputs: Mapping[str, ui.Buffer], outputs: Mapping[st
     try:
         session.run_with_iobinding(binding)
     except RuntimeError as error:
-        if "shape verification failed" in str(error):
+        if "shape verification failed" in str(error) or "pre-allocated" in str(error):
             raise ui.InputError(f"an array bound to an output has the wrong shape: {error}") from error
         raise
     binding.synchronize_outputs()

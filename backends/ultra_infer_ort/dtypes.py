@@ -1,6 +1,12 @@
 """The types that can go in and out, by NumPy's names."""
 
-DTYPES = (
+NATIVE = (
     *("bool", "float16", "float32", "float64", "object"),
     *("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
 )
+AS_BYTES = (
+    *("bfloat16", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "float8_e8m0fnu"),
+    *("int2", "int4", "uint2", "uint4"),
+)
+"""ONNX Runtime's Python module does not know these as arrays, so they are passed as raw memory."""
+DTYPES = NATIVE + AS_BYTES

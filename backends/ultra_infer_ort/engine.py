@@ -6,6 +6,8 @@ import sys
 from importlib import metadata
 from typing import Any
 
+import onnx
+
 import ultra_infer as ui
 from ultra_infer_ort.dtypes import DTYPES
 
@@ -38,6 +40,14 @@ def probe() -> ui.Probe:
         return ui.Probe(version, devices, {"gpu": "the NVIDIA driver is missing, or finds no GPU"}, notes)
     devices["gpu"] = ui.DeviceSupport(("fp32", "fp16", "int8", "int4"), DTYPES, 20, len(gpus), ", ".join(gpus))
     return ui.Probe(version, devices, notes=notes)
+
+
+@functools.cache
+def newest_versions() -> tuple[int, int]:
+    """The newest operator set that it reads, and the IR version that goes with that."""
+    schemas = module().capi._pybind_state.get_all_operator_schema()
+    opset = min(max(schema.since_version for schema in schemas if not schema.domain), onnx.defs.onnx_opset_version())
+    return opset, onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", opset)])
 
 
 def _cuda_devices() -> list[str]:

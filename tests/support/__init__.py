@@ -9,8 +9,12 @@ import onnx
 import onnx.parser
 from PIL import Image
 
+import ultra_infer as ui
+
 ENGINES = ("ort", "openvino")
 ROOT = Path(__file__).parents[2]
+RESNET, VIT = "microsoft/resnet-50", "google/vit-base-patch16-224"
+DOUBLE = "double (float[n, 2] x) => (float[n, 2] y) { y = Add(x, x) }"
 
 
 def photo(name):
@@ -37,3 +41,20 @@ def python(*arguments, env=None, **more):
 def cli(*arguments, **more):
     """Runs `ultra-infer` as a user would."""
     return python("-m", "ultra_infer", *arguments, **more)
+
+
+def save(text, path, opset=17):
+    onnx.save(text if isinstance(text, onnx.ModelProto) else model(text, opset), path)
+    return path
+
+
+def runtime(source, backend=None, opset=17, **settings):
+    """`source` is a graph as text, a model, or whatever `RuntimeOption` takes."""
+    source = model(source, opset) if isinstance(source, str) else source
+    source = source.SerializeToString() if isinstance(source, onnx.ModelProto) else source
+    return ui.Runtime(ui.RuntimeOption(source, backend=backend, **settings))
+
+
+def infer(source, backend, inputs, opset=17, **settings):
+    with runtime(source, backend, opset, **settings) as loaded:
+        return loaded.infer(inputs)

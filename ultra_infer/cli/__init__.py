@@ -7,17 +7,13 @@ import typer
 
 from ultra_infer.cli import (
     backends,
-    batch,
     bench,
     cache,
-    chat,
     conformance,
     diff,
-    export,
     inspect,
     prepare,
     run,
-    serve,
     trace,
 )
 from ultra_infer.cli.console import complain, reporting
@@ -26,12 +22,8 @@ from ultra_infer.core.errors import UltraInferError
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 for command in (
     run.run,
-    chat.chat,
-    batch.batch,
-    serve.serve,
     bench.bench,
     inspect.inspect,
-    export.export,
     prepare.prepare,
     backends.backends,
     cache.cache,

@@ -24,6 +24,11 @@ BackendOption = Annotated[
 ]
 Option = Annotated[list[str] | None, typer.Option("--option", metavar="KEY=VALUE", help="A setting of the task.")]
 NoRebuild = Annotated[bool, typer.Option("--no-rebuild", help="Fail on whatever `prepare` has not cached.")]
+Defects = Annotated[str | None, typer.Option("--defects", help="apply, or ignore: the rules for known defects.")]
+Memory = Annotated[
+    float, typer.Option("--memory", metavar="MIB", min=0.001, max=2**24, help="The budget for tensors held at once.")
+]
+GraphRole = Annotated[str | None, typer.Option("--graph", metavar="ROLE", help="Which graph; else the first.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
@@ -36,10 +41,11 @@ def overrides(
     backend_options: list[str] | None,
     options: list[str] | None = None,
     no_rebuild: bool = False,
+    defects: str | None = None,
 ) -> dict[str, Any]:
     from ultra_infer.deploy.description import describe
 
-    given = {"backend": backend, "device": device, "precision": precision, "threads": threads}
+    given = {"backend": backend, "device": device, "precision": precision, "threads": threads, "defects": defects}
     found: dict[str, Any] = {key: value for key, value in given.items() if value is not None}
     if backend_options:
         found["backend_options"] = by_backend(backend_options, describe(source, found).settings.backend)

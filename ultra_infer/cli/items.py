@@ -1,15 +1,12 @@
 """From INPUT arguments to a task's items."""
 
-import zipfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
+from ultra_infer.core.arrays import read_arrays
 from ultra_infer.core.errors import InputError
-from ultra_infer.core.tensor import Array
 from ultra_infer.vision.image import list_images
 
 
@@ -35,16 +32,3 @@ def read_items(takes: str, arguments: Sequence[str]) -> list[Item]:
         else:
             raise InputError(f"the folder {path} has no {'images' if takes == 'image' else '.npz files'}")
     return [Item(str(path), path if takes == "image" else read_arrays(path), path.stem) for path in paths]
-
-
-def read_arrays(path: Path) -> dict[str, Array]:
-    if path.is_file() and not zipfile.is_zipfile(path):
-        raise InputError(
-            f"{path} is not an .npz file. This model takes arrays: save them with numpy.savez under the names "
-            "of its inputs. To give it pictures, write a deployment file with `task` and `preprocess`."
-        )
-    try:
-        with np.load(path, allow_pickle=False) as arrays:
-            return dict(arrays)
-    except (OSError, ValueError, EOFError, MemoryError, zipfile.BadZipFile) as error:
-        raise InputError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from error

@@ -1,15 +1,14 @@
 """Showing and saving a task's results."""
 
-import zipfile
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image
 
 from ultra_infer.cli.items import Item
+from ultra_infer.core.arrays import write_arrays
 from ultra_infer.core.errors import ConfigError
 from ultra_infer.core.files import replacing
 
@@ -52,12 +51,8 @@ def output_paths(output: Path, items: Sequence[Item], pictures: bool) -> list[Pa
 
 
 def save(result: Any, item: Item, path: Path) -> None:
+    if isinstance(result, Mapping):
+        write_arrays(path, result)
+        return
     with replacing(path) as scratch:
-        if isinstance(result, Mapping):
-            # Not numpy.savez, whose own arguments would clash with an output called 'file'.
-            with zipfile.ZipFile(scratch, "w") as archive:
-                for name, array in result.items():
-                    with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                        np.save(member, array.astype(str) if array.dtype.hasobject else array)
-        else:
-            (result if isinstance(result, Image.Image) else result.draw(item.value)).save(scratch)
+        result.draw(item.value).save(scratch)

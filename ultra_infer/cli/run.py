@@ -21,6 +21,7 @@ def run(
     backend_option: flags.BackendOption = None,
     option: flags.Option = None,
     no_rebuild: flags.NoRebuild = False,
+    defects: flags.Defects = None,
     as_json: flags.Json = False,
 ) -> None:
     """Run a model on inputs, on the fastest backend unless one is named."""
@@ -29,7 +30,7 @@ def run(
     from ultra_infer.deploy.loading import open_task
 
     start = time.perf_counter()
-    given = flags.overrides(source, backend, device, precision, threads, backend_option, option, no_rebuild)
+    given = flags.overrides(source, backend, device, precision, threads, backend_option, option, no_rebuild, defects)
     description = flags.or_fastest(source, given)
     failed = False
     with open_task(description) as task:

@@ -69,7 +69,7 @@ class Backend(ABC):
 
     @abstractmethod
     def infer(self, inputs: Mapping[str, Array]) -> list[Array]:
-        """The inputs come checked and C-ordered, and may be read-only. The outputs become the caller's."""
+        """The inputs come checked, but may be strided or read-only. The outputs become the caller's."""
 
     @abstractmethod
     def get_input_infos(self) -> list[TensorInfo]: ...

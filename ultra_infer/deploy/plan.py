@@ -11,9 +11,8 @@ from ultra_infer.core.errors import ConfigError, suggest
 from ultra_infer.core.option import RuntimeOption
 from ultra_infer.core.settings import SettingError, StrictModel, parse_settings
 from ultra_infer.deploy.description import Description
-from ultra_infer.deploy.layouts.source import Source
 from ultra_infer.deploy.schema import Deployment, GraphSettings
-from ultra_infer.deploy.sources import locate, resolve
+from ultra_infer.deploy.sources import Source, locate, resolve
 from ultra_infer.models.folder import ModelFolder
 from ultra_infer.runtime.graph_set import GraphSet
 from ultra_infer.runtime.runtime import Trial

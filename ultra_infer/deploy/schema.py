@@ -13,12 +13,11 @@ from ultra_infer.core.fastdeploy import BACKEND_ALIASES
 from ultra_infer.core.registry import canonical, names
 from ultra_infer.core.settings import StrictModel
 from ultra_infer.core.shapes import ShapeRange
-from ultra_infer.deploy.serve_settings import ServeSettings
 from ultra_infer.runtime.graph_set import RESIDENCIES
 from ultra_infer.vision.preprocess import Step
 
 VERSION = 1
-TASKS = ("tensor", "chain", "classify", "detect", "segment", "ocr", "embed", "generate", "diffuse")
+TASKS = ("tensor", "classify")
 TEXT_KEYS = ("name", "model", "revision", "labels")
 """Their values are text even where they look like a number."""
 
@@ -102,8 +101,6 @@ class Deployment(GraphSettings):
     """The class names in order: a list, or a file with one on each line."""
     options: dict[str, Any] = Field(default_factory=dict)
     """The task's own settings."""
-    serve: ServeSettings = Field(default_factory=ServeSettings)
-    """How the HTTP server batches and queues."""
     rebuild: bool = True
     """With false, whatever `ultra-infer prepare` has not cached is an error, and nothing is downloaded."""
 

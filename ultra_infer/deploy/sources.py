@@ -1,5 +1,6 @@
 """What a `model` value refers to: its graphs, and the folder with its other files."""
 
+from dataclasses import dataclass
 from pathlib import Path
 
 from ultra_infer.core import registry
@@ -7,8 +8,6 @@ from ultra_infer.core.cache import Cache
 from ultra_infer.core.errors import ModelError, UnsupportedError
 from ultra_infer.core.model_file import check_model_file
 from ultra_infer.core.settings import SettingError
-from ultra_infer.deploy.layouts import diffusers, optimum, paddlex
-from ultra_infer.deploy.layouts.source import Source
 from ultra_infer.models import conversion
 from ultra_infer.models.folder import ModelFolder
 from ultra_infer.models.hub import HubFolder, is_hub_id
@@ -17,6 +16,17 @@ from ultra_infer.runtime.task import MAIN
 _USUAL_NAMES = ("model.onnx", "onnx/model.onnx", "inference.onnx", "openvino_model.xml")
 _TASK_BY_HEAD = {"ForImageClassification": "classify"}
 _OTHER_FILES = (".pt", ".pth", ".pdmodel", ".safetensors", ".gguf", ".tflite", ".om", ".engine", ".trt")
+
+
+@dataclass(frozen=True)
+class Source:
+    """What a model turns out to be."""
+
+    graphs: dict[str, Path]
+    """By role."""
+    folder: ModelFolder | None = None
+    task: str | None = None
+    """The task, where the model says."""
 
 
 def locate(model: str, base: Path, revision: str | None, cache: Cache, refresh: bool = False) -> Path | ModelFolder:
@@ -40,9 +50,6 @@ def resolve(located: Path | ModelFolder, precision: str | None, cache: Cache) ->
     if conversion.is_buildable(located):
         task = conversion.ARCHITECTURES[str(name)].task
         return Source(conversion.convert(located, precision, cache), located, task)
-    for recognise in (paddlex.recognise, diffusers.recognise, optimum.recognise):
-        if source := recognise(located, precision, cache):
-            return source
     said = next((task for head, task in _TASK_BY_HEAD.items() if str(name).endswith(head)), None)
     return Source({MAIN: located.graph_path(_model_file(located))}, located, said)
 

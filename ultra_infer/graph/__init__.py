@@ -1,16 +1,31 @@
 """ONNX tools that know no engine. Backends may use them."""
 
 from ultra_infer.core.graph import subgraphs
+from ultra_infer.core.node import Node
 from ultra_infer.core.weights import WeightFile, is_external
 from ultra_infer.graph.builder import GraphBuilder
 from ultra_infer.graph.floats import convert_floats, float_precision, is_quantised
+from ultra_infer.graph.functions import expand
+from ultra_infer.graph.opsets import lower_opset
+from ultra_infer.graph.packing import pack, unpack
+from ultra_infer.graph.rewriting import Replacement, computing_in, inline_functions, nodes_of, replace_nodes
 
 __all__ = [
     "GraphBuilder",
+    "Node",
+    "Replacement",
     "WeightFile",
+    "computing_in",
     "convert_floats",
+    "expand",
     "float_precision",
+    "inline_functions",
     "is_external",
     "is_quantised",
+    "lower_opset",
+    "nodes_of",
+    "pack",
+    "replace_nodes",
     "subgraphs",
+    "unpack",
 ]

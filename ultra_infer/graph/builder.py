@@ -57,9 +57,7 @@ class GraphBuilder:
     def constant(self, value: Operand) -> str:
         if value is None or isinstance(value, str):
             return value or ""
-        array = np.asarray(value)
-        if not isinstance(value, np.ndarray | np.generic):
-            array = array.astype(np.float32 if array.dtype.kind == "f" and array.size else np.int64)
+        array = as_constant(value)
         key = (array.dtype.name, array.shape, array.tobytes())
         if key not in self._constants:
             self._constants[key] = self.weight("constant", array)
@@ -106,6 +104,13 @@ class GraphBuilder:
             onnx.helper.set_model_props(model, self.metadata)
             with replacing(self._path) as path:
                 path.write_bytes(model.SerializeToString(deterministic=True))
+
+
+def as_constant(value: Operand) -> Array:
+    array = np.asarray(value)
+    if isinstance(value, np.ndarray | np.generic):
+        return array
+    return array.astype(np.float32 if array.dtype.kind == "f" and array.size else np.int64)
 
 
 def _value_info(name: str, dtype: DTypeLike, shape: Sequence[int | str]) -> onnx.ValueInfoProto:

@@ -10,7 +10,7 @@ from ultra_infer.core.errors import ConfigError, InferenceError, InputError, Mod
 from ultra_infer.core.state import State, StateSpec
 from ultra_infer.core.tensor import Array
 from ultra_infer.runtime.inputs import InputChecker
-from ultra_infer.runtime.selection import Loaded
+from ultra_infer.runtime.loading import Loaded
 
 
 class CheckedState:

@@ -1,7 +1,8 @@
 """Several graphs that work together, each under a role."""
 
-from collections.abc import Mapping
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from typing import Any, Self
 
 from ultra_infer.core.errors import ConfigError, InputError, UltraInferError, choose, suggest
@@ -10,6 +11,8 @@ from ultra_infer.core.tensor import Array
 from ultra_infer.runtime.runtime import Runtime, Trial
 
 RESIDENCIES = ("resident",)
+
+_recorded: ContextVar[dict[str, Mapping[str, Any]] | None] = ContextVar("recorded_inputs", default=None)
 
 
 class GraphSet:
@@ -47,7 +50,19 @@ class GraphSet:
 
     def run(self, role: str, inputs: Mapping[str, Any]) -> list[Array]:
         """One graph's outputs, in the model's order."""
+        if (given := _recorded.get()) is not None:
+            given.setdefault(role, inputs)
         return self.runtime(role).infer(inputs)
+
+    @contextmanager
+    def recording(self) -> Iterator[dict[str, Mapping[str, Any]]]:
+        """Yields a dict that gets, by role, the first inputs that this thread gives to each graph."""
+        given: dict[str, Mapping[str, Any]] = {}
+        token = _recorded.set(given)
+        try:
+            yield given
+        finally:
+            _recorded.reset(token)
 
     @property
     def backend_name(self) -> str:

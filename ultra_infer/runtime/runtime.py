@@ -4,13 +4,14 @@ import contextlib
 import copy
 import logging
 import threading
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self, TypeAlias
 
 import numpy as np
 
 from ultra_infer.core.buffer import Buffer, HostBuffer
-from ultra_infer.core.errors import ConfigError, ModelError, UltraInferError
+from ultra_infer.core.errors import AccuracyWarning, ConfigError, ModelError, UltraInferError
 from ultra_infer.core.fastdeploy import RuntimeCalls
 from ultra_infer.core.option import FASTEST, RuntimeOption
 from ultra_infer.core.state import StateSpec
@@ -20,7 +21,8 @@ from ultra_infer.runtime.binding import bind_inputs, bind_outputs
 from ultra_infer.runtime.checked_state import CheckedState
 from ultra_infer.runtime.fastest import Contest
 from ultra_infer.runtime.inputs import InputChecker, sample_inputs
-from ultra_infer.runtime.selection import Candidate, Loaded
+from ultra_infer.runtime.loading import Loaded, load_first, load_on
+from ultra_infer.runtime.selection import Candidate
 
 logger = logging.getLogger(__name__)
 
@@ -32,9 +34,13 @@ class Runtime(RuntimeCalls):
     """Loads at once. `infer` may be called from many threads."""
 
     def __init__(self, option: RuntimeOption, *, trial: "Trial | None" = None) -> None:
-        super().__init__()
         if not isinstance(option, RuntimeOption):
             raise ConfigError(f"Runtime takes RuntimeOption(model=...), got {type(option).__name__}")
+        self._load(option, trial)
+        self._warn()
+
+    def _load(self, option: RuntimeOption, trial: "Trial | None") -> None:
+        super().__init__()
         self._option = option = option.snapshot()
         if option.model is None:
             raise ConfigError("the option has no model. Give RuntimeOption(model=...) a path or ONNX bytes.")
@@ -45,7 +51,7 @@ class Runtime(RuntimeCalls):
         self._deciding = threading.Lock()
         if option.backend == FASTEST:
             ranked = self._put_fastest_first(ranked, trial)
-        self._adopt(selection.load_first(ranked, option))
+        self._adopt(load_first(ranked, option))
 
     @property
     def inputs(self) -> list[TensorInfo]:
@@ -126,10 +132,16 @@ class Runtime(RuntimeCalls):
         self._option._parsed = None  # The engine has its own copy of weights that were inside the file.
         logger.info("loaded on %s (%s, %s)", loaded.name, self._option.device, loaded.precision)
 
+    def _warn(self) -> None:
+        for message in self._loaded.warnings:
+            warnings.warn(message, AccuracyWarning, stacklevel=3)
+
     def _on(self, backend: str) -> Self:
-        option = copy.copy(self._option)
+        """Does not warn: a clone's warnings are known, and those of a backend that loses a race do not matter."""
+        option, runtime = copy.copy(self._option), object.__new__(type(self))
         option.backend = backend
-        return type(self)(option)
+        runtime._load(option, None)
+        return runtime
 
     def _put_fastest_first(self, ranked: list[Candidate], trial: "Trial | None") -> list[Candidate]:
         option = self._option
@@ -173,7 +185,9 @@ class Runtime(RuntimeCalls):
                 try:
                     winner = self._race(self._undecided, inputs)
                 finally:
-                    self._adopt(selection.load_on(winner, self._option))
+                    self._adopt(load_on(winner, self._option))
+                    self._undecided = None
+                self._warn()
             self._undecided = None
 
 

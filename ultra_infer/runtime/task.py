@@ -43,6 +43,12 @@ class Task(ABC, Generic[Item, Result]):
     def raw_outputs(self, item: Item, /) -> list[Array]:
         """The model's numbers before post-processing, for comparing backends and precisions."""
 
+    def graph_inputs(self, item: Item, /) -> dict[str, Mapping[str, Any]]:
+        """By role, what each graph is first given for this item."""
+        with self._graphs.recording() as given:
+            self.raw_outputs(item)
+        return given
+
     def batch_predict(self, items: Iterable[Item], *, errors: str = "raise") -> list[Any]:
         """A result for each item. With `errors="return"`, a bad item's error stands in its place."""
         keep_errors = choose("value for errors", errors, ("raise", "return")) == "return"

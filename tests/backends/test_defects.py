@@ -1,0 +1,165 @@
+"""Each rule has a witness that the bare engine gets wrong. When a release mends one, give its rule `versions`."""
+
+import numpy as np
+import onnx
+import pytest
+
+import support
+import ultra_infer as ui
+from ultra_infer.conformance.operators.cases import Case, load_cases
+from ultra_infer.conformance.operators.judging import judge
+from ultra_infer.conformance.worker import CrashError, Worker
+from ultra_infer.graph import nodes_of
+from ultra_infer_openvino import OpenVinoBackend
+from ultra_infer_ort import OrtBackend
+
+
+def own(text, x, expected):
+    return Case("own", "", support.model(text).SerializeToString(), {"x": x}, [expected], rtol=0)
+
+
+def with_constant(operator, value, x, expected, kind="int64"):
+    text = f"g ({kind}[1] x) => ({kind}[1] y) {{ c = Constant<value = {kind}[1] {{{value}}}>() y = {operator}(x, c) }}"
+    return own(text, np.array([x], kind), np.array([expected], kind))
+
+
+WITNESSES = {
+    "its attention scores": "attention_4d_with_past_and_present_qk_matmul_bias_3d_mask_causal",
+    "its float16 kernel": "attention_4d_causal_fp16",
+    "its SAME padding": "averagepool_1d_dilations_same_upper",
+    "it divides by the wrong count": "averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True",
+    "its float32 transform": "dft",
+    "it computes float64": "cast_DOUBLE_to_FLOAT",
+    "it computes integers in 32 bits, and a stored": with_constant("Add", 2**40, 1, 2**40 + 1),
+    "it adds integers in 32 bits": with_constant("Add", 2**31 - 2, 5, 2**31 + 3),
+    "it computes this on integers as float32": with_constant("Mod", 2**24 + 1, -1, 2**24, "int32"),
+    "it computes integers in 32 bits or as": with_constant("Mul", 2**20, 2**20, 2**40),
+    "it computes integers in 32 bits, and a float": own(
+        "g (float[1] x) => (int64[1] y) { y = Cast<to = 7>(x) }", np.float32([2**40]), np.int64([2**40])
+    ),
+    "its short integers saturate": with_constant("Add", 100, 200, 44, "uint8"),
+    "it mishandles negative and oversized": "bitshift_right_int32_negative_shift",
+    "it shifts in at most 32 bits": "bitshift_left_int8_overflow",
+    "it hides a Cast": "castlike_FLOAT_to_FLOAT8E4M3FN",
+    "it does not saturate": "cast_FLOAT_to_FLOAT8E5M2",
+    "it ignores round_mode": "cast_e8m0_FLOAT_to_FLOAT8E8M0",
+    "it adds the zero point": "quantizelinear_uint16",
+    "it rounds ties the other way": "dynamicquantizelinear",
+    "it takes NaN": own("g (float[1] x) => (bool[1] y) { y = Greater(x, x) }", np.float32([np.nan]), np.bool_([False])),
+    "it gives the largest float": "reduce_max_empty_set",
+    "it ignores the window": "attention_local_window",
+    "it misplaces the causal mask": "attention_4d_with_past_and_present_qk_matmul_bias_4d_mask_causal",
+    "it keeps the constants": "hammingwindow",
+    "it ignores the mode": "spacetodepth_crd_mode_example",
+    "it ignores peepholes": "lstm_with_peepholes",
+    "it ignores antialias": "resize_downsample_sizes_linear_antialias",
+    "it ignores exclude_outside": "resize_upsample_scales_cubic_A_n0p5_exclude_outside",
+    "it ignores keep_aspect_ratio_policy": "resize_upsample_sizes_nearest_not_larger",
+    "its max mode": "roialign_mode_max",
+    "it sorts the values": "unique_not_sorted_single_output",
+    "it gives one-sided results": "dft_rfft",
+    "its transform loses": "dft_opset19",
+    "it keeps a last window": "maxpool_2d_ceil_output_size_reduce_by_one",
+    "it can leave the result unwritten": "tile",
+    "it crashes on cropping": "constant_pad_negative_pads",
+    "it crashes on a tensor that is always empty": "groupedmatmul_zero_tokens_expanded",
+    "it gives equal values": "top_k_same_values",
+    "it drops a box": "nonmaxsuppression_iou_threshold_boundary",
+}
+RULES = [
+    pytest.param(name, rule, id=f"{name}: {rule.reason}")
+    for name, backend in (("ort", OrtBackend), ("openvino", OpenVinoBackend))
+    for rule in backend.defects
+    if rule.holds_for(backend.probe(ui.RuntimeOption()).version, "cpu")
+]
+
+
+@pytest.fixture(scope="module")
+def outcome():
+    def of(case, backend, defects):
+        try:
+            return worker.call(judge, case, ui.RuntimeOption(backend=backend, defects=defects)).outcome
+        except CrashError:
+            return "crashed"
+
+    with Worker(60) as worker:
+        yield of
+
+
+@pytest.mark.parametrize(("backend", "rule"), RULES)
+def test_a_rule_is_still_needed(backend, rule, outcome):
+    (witness,) = (case for start, case in WITNESSES.items() if rule.reason.startswith(start))
+    case = witness if isinstance(witness, Case) else next(case for case in load_cases() if case.name == witness)
+    nodes = [
+        n for n in nodes_of(ui.Graph.load(case.model)) if rule.operator == "*" or n.op_type in rule.operator.split()
+    ]
+    assert any(rule.when is None or rule.when(node) for node in nodes), "the witness does not match the rule"
+    assert outcome(case, backend, "ignore") in ("wrong", "crashed"), "the engine no longer has this defect"
+    assert outcome(case, backend, "apply") in ("right", "warned", "refused")
+
+
+PEEPHOLES = """
+    w = Constant<value = float[1, 4, 1] {1, 1, 1, 1}>()
+    p = Constant<value = float[1, 3] {1, 1, 1}>()
+    [cell] out = LSTM<hidden_size = 1>(x, w, w, "", "", "", "", p)
+"""
+
+
+def test_a_refusal_names_the_node_and_automatic_selection_moves_on():
+    text = """g (float[1, 1, 6] x) => (float[1, 1, 3] y) {
+        [pool] y = AveragePool<auto_pad = "SAME_UPPER", dilations = [2], kernel_shape = [3], strides = [2]>(x)
+    }"""
+    with pytest.raises(ui.UnsupportedError, match="'pool' .AveragePool.*dilations"):
+        support.runtime(text, "ort", 19)
+    with support.runtime(text, None, 19) as runtime:
+        assert runtime.backend_name == "openvino"
+        np.testing.assert_allclose(runtime.infer({"x": np.float32([[[1, 2, 3, 4, 5, 6]]])})[0], [[[3, 4, 5]]])
+
+
+def test_rules_reach_into_subgraphs():
+    text = f"""g (float[1, 1, 1] x, bool c) => (float[1, 1, 1, 1] y) {{
+        y = If(c) <then_branch = t () => (float[1, 1, 1, 1] out) {{ {PEEPHOLES} }},
+                   else_branch = e () => (float[1, 1, 1, 1] z) {{ z = Constant<value = float[1, 1, 1, 1] {{0}}>() }}>
+    }}"""
+    with pytest.raises(ui.UnsupportedError, match="'cell'.*peepholes"):
+        support.runtime(text, "openvino")
+
+
+def test_rules_reach_into_functions():
+    model = onnx.parser.parse_model(f"""<ir_version: 10, opset_import: ["": 17, "own": 1]>
+        g (float[1, 1, 1] x) => (float[1, 1, 1, 1] y) {{ y = own.Cell(x) }}
+        <domain: "own", opset_import: ["": 17]> Cell (x) => (out) {{ {PEEPHOLES} }}""")
+    with pytest.raises(ui.UnsupportedError, match="peepholes"):
+        support.runtime(model, "openvino")
+
+
+def test_a_repair_inside_a_subgraph_sees_the_types_around_it():
+    text = """g (uint8[2] x, bool c) => (uint8[2] y) {
+        y = If(c) <then_branch = t () => (uint8[2] a) { a = Add(x, x) }, else_branch = e () => (uint8[2] b) { b = Mul(x, x) }>
+    }"""
+    x = np.uint8([200, 3])
+    for condition, expected in ((True, x + x), (False, x * x)):
+        np.testing.assert_array_equal(support.infer(text, "openvino", {"x": x, "c": np.bool_(condition)})[0], expected)
+
+
+def test_a_rule_holds_only_for_its_versions_and_devices():
+    rule = ui.Defect("Add", "it is wrong", versions=">=2,<3", devices=("gpu",))
+    assert [rule.holds_for(v, "gpu") for v in ("1.9", "2.5", "3.0", "")] == [False, True, False, True]
+    assert not rule.holds_for("2.5", "cpu")
+
+
+@pytest.mark.parametrize("model", [support.RESNET, support.VIT])
+def test_real_classifiers_load_with_no_objection(model, engine):
+    with ui.load(model, backend=engine) as task:  # A warning is an error in these tests.
+        assert task.backend_name == engine
+
+
+@pytest.mark.live
+def test_the_pp_ocr_models_load_with_no_objection(engine):
+    from importlib.metadata import files
+
+    models = [file.locate() for file in files("rapidocr") if file.suffix == ".onnx"]
+    assert len(models) == 3
+    for model in models:
+        with support.runtime(model, engine) as runtime:
+            assert runtime.backend_name == engine

@@ -1,0 +1,197 @@
+"""Backends that tests install: deliberately faulty ones, and some with a set speed or rank."""
+
+import os
+import time
+from typing import ClassVar
+
+import numpy as np
+import onnx
+
+import ultra_infer as ui
+from ultra_infer.graph import Replacement, replace_nodes
+from ultra_infer_ort import OrtBackend
+
+
+class Plain(ui.Backend):
+    """Right, and with only the four calls. Each faulty backend changes one thing."""
+
+    def init(self, option):
+        self.inner = OrtBackend()
+        self.inner.init(option)
+
+    def infer(self, inputs):
+        return self.inner.infer(inputs)
+
+    def get_input_infos(self):
+        return self.inner.get_input_infos()
+
+    def get_output_infos(self):
+        return self.inner.get_output_infos()
+
+
+class ReusesOutput(Plain):
+    kept = None
+
+    def infer(self, inputs):
+        outputs = super().infer(inputs)
+        if self.kept is None or self.kept.shape != outputs[0].shape:
+            self.kept = outputs[0]
+        self.kept[...] = outputs[0]
+        return [self.kept, *outputs[1:]]
+
+
+class SwapsOutputs(Plain):
+    def infer(self, inputs):
+        return super().infer(inputs)[::-1]
+
+
+class BindsByPosition(Plain):
+    def infer(self, inputs):
+        return super().infer(dict(zip((info.name for info in self.get_input_infos()), inputs.values(), strict=True)))
+
+
+class IgnoresStrides(Plain):
+    def infer(self, inputs):
+        return super().infer({name: x.ravel("K").reshape(x.shape) for name, x in inputs.items()})
+
+
+class Races(Plain):
+    thread_safe = True
+
+    def infer(self, inputs):
+        self.inputs = inputs
+        time.sleep(0.001)
+        return super().infer(self.inputs)
+
+
+class WritesToInput(Plain):
+    def infer(self, inputs):
+        outputs = super().infer(inputs)
+        for x in inputs.values():
+            if x.flags.writeable:
+                x[...] = 0
+        return outputs
+
+
+class RoundsToHalf(Plain):
+    def infer(self, inputs):
+        return super().infer({n: x.astype("f2").astype("f4") if x.dtype == "f4" else x for n, x in inputs.items()})
+
+
+class NarrowsIntegers(Plain):
+    def infer(self, inputs):
+        return [y.astype("i4").astype("i8") if y.dtype == "i8" else y for y in super().infer(inputs)]
+
+
+class WidensOutputs(Plain):
+    def infer(self, inputs):
+        return [y.astype("f4") if y.dtype == "f2" else y for y in super().infer(inputs)]
+
+
+class PromotesScalars(Plain):
+    def infer(self, inputs):
+        return [np.atleast_1d(y) for y in super().infer(inputs)]
+
+
+class Leaks(Plain):
+    kept: ClassVar = []
+
+    def infer(self, inputs):
+        self.kept.append(super().infer(inputs))
+        return [y.copy() for y in self.kept[-1]]
+
+
+class SharesItsSession(Plain):
+    def init(self, option):
+        super().init(option)
+        type(self).inner = self.__dict__.pop("inner")
+
+
+class CachesByName(Plain):
+    sessions: ClassVar = {}
+
+    def init(self, option):
+        super().init(option)
+        self.inner = self.sessions.setdefault(str(option.model), self.inner)
+
+
+class BreaksAfterAFailure(Plain):
+    def infer(self, inputs):
+        inner, self.inner = self.inner, None
+        outputs = inner.infer(inputs)
+        self.inner = inner
+        return outputs
+
+
+class Crashes(Plain):
+    def infer(self, inputs):
+        if any(not x.size for x in inputs.values()):
+            os.abort()
+        return super().infer(inputs)
+
+
+class DeclinesDynamicShapes(Plain):
+    def init(self, option):
+        if not all(info.is_static for info in option.graph().inputs):
+            raise ui.UnsupportedError("it has only static shapes")
+        super().init(option)
+
+
+class DeclinesEverything(Plain):
+    def init(self, option):
+        raise ui.UnsupportedError("it runs nothing")
+
+
+class Planted(Plain):
+    """The node that PLANTED names gives 5% too much."""
+
+    @classmethod
+    def lower(cls, graph, option):
+        def plant(node):
+            if node.name != os.environ["PLANTED"]:
+                return None
+            new = Replacement(node)
+            return new.giving(new.op("Mul", *new.again(node.proto.input), 1.05))
+
+        return replace_nodes(graph, plant)
+
+
+class FusesWrongly(Plain):
+    """Takes Sigmoid(Neg(x)) for Sigmoid(x), where nothing else needs the Neg."""
+
+    @classmethod
+    def lower(cls, graph, option):
+        def fuse(node):
+            first = node.producer(0)
+            if node.op_type == "Sigmoid" and first and first.op_type == "Neg" and not first.is_result():
+                return [onnx.helper.make_node("Sigmoid", first.proto.input, node.proto.output)]
+            return None
+
+        return replace_nodes(graph, fuse)
+
+
+class Slow(Plain):
+    """Outranks the real engines."""
+
+    loaded = 0
+
+    @classmethod
+    def probe(cls, option):
+        return ui.Probe("1", {"cpu": ui.DeviceSupport(rank=1)})
+
+    def init(self, option):
+        type(self).loaded += 1
+        super().init(option)
+
+    def infer(self, inputs):
+        time.sleep(0.05)
+        return super().infer(inputs)
+
+
+class QuickAndWrong(Plain):
+    @classmethod
+    def probe(cls, option):
+        return ui.Probe("1", {"cpu": ui.DeviceSupport(rank=99)})
+
+    def infer(self, inputs):
+        return [inputs["x"]]

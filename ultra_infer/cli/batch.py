@@ -1,5 +1,0 @@
-"""`ultra-infer batch`."""
-
-
-def batch() -> None:
-    raise NotImplementedError

@@ -1,5 +1,0 @@
-"""`ultra-infer chat`."""
-
-
-def chat() -> None:
-    raise NotImplementedError

@@ -1,5 +1,0 @@
-"""`ultra-infer export`."""
-
-
-def export() -> None:
-    raise NotImplementedError

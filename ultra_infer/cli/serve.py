@@ -1,5 +1,0 @@
-"""`ultra-infer serve`."""
-
-
-def serve() -> None:
-    raise NotImplementedError

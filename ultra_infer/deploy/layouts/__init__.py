@@ -1,1 +1,0 @@
-"""For each kind of model folder that another tool writes, a module whose `recognise` reads it."""

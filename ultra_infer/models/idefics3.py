@@ -1,3 +1,0 @@
-from ultra_infer.models.architecture import Architecture
-
-ARCHITECTURES: dict[str, Architecture] = {}

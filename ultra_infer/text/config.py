@@ -1,5 +1,0 @@
-"""The settings of one generation."""
-
-
-class GenerationConfig:
-    pass
