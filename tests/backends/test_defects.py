@@ -135,7 +135,8 @@ def test_rules_reach_into_functions():
 
 def test_a_repair_inside_a_subgraph_sees_the_types_around_it():
     text = """g (uint8[2] x, bool c) => (uint8[2] y) {
-        y = If(c) <then_branch = t () => (uint8[2] a) { a = Add(x, x) }, else_branch = e () => (uint8[2] b) { b = Mul(x, x) }>
+        y = If(c) <then_branch = t () => (uint8[2] a) { a = Add(x, x) },
+                   else_branch = e () => (uint8[2] b) { b = Mul(x, x) }>
     }"""
     x = np.uint8([200, 3])
     for condition, expected in ((True, x + x), (False, x * x)):

@@ -16,7 +16,7 @@ X = {"x": np.random.default_rng(0).random((1, 1, 8, 8), np.float32)}
 
 def buried(folder, middle):
     """Fifty nodes, with `middle` going from t25 to t26."""
-    steps = [f"[n{i}] t{i + 1} = {('Sin', 'Exp', 'Neg')[i % 3]}(t{i})" for i in range(50)]
+    steps = [f"[n{i}] t{i + 1} = {('Sinh', 'Asinh', 'Neg')[i % 3]}(t{i})" for i in range(50)]
     steps[25] = middle
     text = f"g (float[1, 1, 8, 8] x) => (float[1, 1, ?, ?] t50) {{ t0 = Identity(x) {' '.join(steps)} }}"
     return support.save(text, folder / "model.onnx", 19)
