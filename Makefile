@@ -1,10 +1,11 @@
 # Each target makes the environment that it needs.
 PYTHON ?= python3
 
-.PHONY: demo test test-live test-all lint bench
+.PHONY: demo test test-live test-install test-all lint bench matrix
 
-demo: .venv/installed
-	.venv/bin/ultra-infer run configs/chat.yaml "Why is the sky blue?"
+demo: .venv-dev/installed
+	.venv-dev/bin/python -c "from PIL import Image; from skimage import data; Image.fromarray(data.chelsea()).save('.venv-dev/cat.jpg')"
+	.venv-dev/bin/ultra-infer run microsoft/resnet-50 .venv-dev/cat.jpg
 
 test: .venv-dev/installed
 	.venv-dev/bin/python -m pytest
@@ -12,7 +13,10 @@ test: .venv-dev/installed
 test-live: .venv-live/installed
 	.venv-live/bin/python -m pytest -m live
 
-test-all: test test-live
+test-install: .venv-dev/installed
+	PYTHON=$(PYTHON) tests/install.sh .venv-dev/bin/python
+
+test-all: test test-live test-install
 
 lint: .venv-dev/installed
 	.venv-dev/bin/ruff check .
@@ -23,9 +27,11 @@ lint: .venv-dev/installed
 bench: .venv-live/installed
 	.venv-live/bin/python benchmarks/all.py
 
-.venv/installed: REQUIREMENTS = -e .
-.venv-dev/installed: REQUIREMENTS = -e '.[dev,ocr,serve]'
-.venv-live/installed: REQUIREMENTS = -e '.[dev,export,ocr,ray,serve]' -r tests/requirements-live.txt
+matrix: .venv-dev/installed
+	.venv-dev/bin/python docs/support_matrix.py
+
+.venv-dev/installed: REQUIREMENTS = -e '.[dev]'
+.venv-live/installed: REQUIREMENTS = -e '.[dev]' -r tests/requirements-live.txt
 .venv-live/installed: tests/requirements-live.txt
 
 %/installed: pyproject.toml setup.py

@@ -17,10 +17,10 @@ def process():
     return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
 
 
-def race(rivals, rounds=15, seconds=0.6):
+def race(rivals, rounds=31, seconds=0.3):
     """`rivals` maps a name to a function that sets up and returns the call to time.
 
-    Returns, by name, the median seconds of a call in each round.
+    Returns, by name, the seconds of the median call in each round.
     """
     with ExitStack() as stack:
         pools = {name: stack.enter_context(process()) for name in rivals}
@@ -29,7 +29,7 @@ def race(rivals, rounds=15, seconds=0.6):
         times = {name: [] for name in rivals}
         for turn in range(rounds):
             for name in list(rivals)[:: 1 if turn % 2 else -1]:
-                time.sleep(0.25)
+                time.sleep(0.1)
                 times[name].append(pools[name].submit(_time, seconds).result())
     return times
 

@@ -15,7 +15,7 @@ _SHORT = dict.fromkeys(("int8", "uint8", "int16", "uint16"), "int32")
 
 def _has_empty_window(node: Node) -> bool:
     """Whether `ceil_mode` can make a last window that starts past the input."""
-    if not node.attribute("ceil_mode") or node.attribute("auto_pad") != "NOTSET":
+    if not node.attribute("ceil_mode", 0) or node.attribute("auto_pad", "NOTSET") != "NOTSET":
         return False
     kernel = node.attribute("kernel_shape", ())
     strides, dilations = (node.attribute(name, [1] * len(kernel)) for name in ("strides", "dilations"))
@@ -54,7 +54,12 @@ def _has_new_version(node: Node, version: int) -> bool:
 
 DEFECTS = (
     # Numbers
-    ui.Defect("*", "it computes float64 as float32", when=lambda node: "float64" in node.dtypes, warn=True),
+    ui.Defect(
+        "*",
+        "it computes float64 as float32",
+        when=lambda node: "float64" in (node.dtype(), node.output_dtype()),
+        warn=True,
+    ),
     ui.Defect(
         "*",
         "it computes integers in 32 bits, and a stored value does not fit",
@@ -162,12 +167,12 @@ DEFECTS = (
     ui.Defect(
         "Resize",
         "it ignores antialias",
-        when=lambda node: node.attribute("antialias") and node.attribute("mode") != "nearest",
+        when=lambda node: node.attribute("antialias", 0) and node.attribute("mode") != "nearest",
     ),
     ui.Defect(
         "Resize",
         "it ignores exclude_outside",
-        when=lambda node: node.attribute("exclude_outside") and node.attribute("mode") == "cubic",
+        when=lambda node: node.attribute("exclude_outside", 0) and node.attribute("mode") == "cubic",
     ),
     ui.Defect(
         "Resize",
@@ -192,7 +197,7 @@ DEFECTS = (
         "AveragePool",
         "it divides by the wrong count where a dilated window overhangs the padding",
         when=lambda node: (
-            node.attribute("ceil_mode")
+            node.attribute("ceil_mode", 0)
             and node.attribute("count_include_pad")
             and max(node.attribute("dilations", [1])) > 1
         ),

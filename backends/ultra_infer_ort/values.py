@@ -19,13 +19,18 @@ def runner(
 ) -> Callable[[Mapping[str, NDArray[Any]]], list[NDArray[Any]]]:
     names = [info.name for info in outputs]
     if not any(info.dtype.name in AS_BYTES for info in (*inputs, *outputs)):
-        return functools.partial(session.run, names)
+        # The call under the Python wrapper, which would only check the inputs again.
+        return functools.partial(_run_bare, session._sess.run, names)
 
     def run(arrays: Mapping[str, NDArray[Any]]) -> list[NDArray[Any]]:
         values = session.run_with_ort_values(names, {name: _to_value(array) for name, array in arrays.items()})
         return [_to_array(value, info) for value, info in zip(values, outputs, strict=True)]
 
     return run
+
+
+def _run_bare(run: Any, names: list[str], arrays: Mapping[str, NDArray[Any]]) -> list[NDArray[Any]]:
+    return run(names, arrays, None)  # type: ignore[no-any-return]
 
 
 def _to_value(array: NDArray[Any]) -> Any:

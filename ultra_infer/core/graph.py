@@ -20,6 +20,8 @@ from ultra_infer.core.model_file import check_model_file, check_start
 from ultra_infer.core.tensor import Array, TensorInfo
 from ultra_infer.core.weights import WeightFile, is_external, locate, map_bytes, stored_size
 
+_CONTROL_FLOW = frozenset(("If", "Loop", "Scan", "SequenceMap"))
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Graph:
@@ -180,7 +182,7 @@ def _info(value: onnx.ValueInfoProto) -> TensorInfo:
 
 def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
     """The bodies of one control-flow node."""
-    for attribute in node.attribute:
+    for attribute in node.attribute if node.op_type in _CONTROL_FLOW or node.domain else ():
         if attribute.HasField("g"):
             yield attribute.g
         yield from attribute.graphs

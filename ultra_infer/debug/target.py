@@ -14,8 +14,9 @@ import onnx
 from ultra_infer.core.arrays import read_arrays
 from ultra_infer.core.errors import AccuracyWarning, ConfigError, InputError, UnsupportedError, suggest
 from ultra_infer.core.graph import Graph
-from ultra_infer.core.node import Node, Scope
+from ultra_infer.core.node import Node
 from ultra_infer.core.option import RuntimeOption
+from ultra_infer.core.scope import Scope
 from ultra_infer.core.tensor import Array, TensorInfo
 from ultra_infer.deploy.description import describe
 from ultra_infer.deploy.loading import load

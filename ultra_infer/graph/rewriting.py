@@ -11,7 +11,8 @@ from numpy.typing import DTypeLike
 
 from ultra_infer.core.defects import Repair
 from ultra_infer.core.graph import Graph
-from ultra_infer.core.node import Node, Scope, descend
+from ultra_infer.core.node import Node
+from ultra_infer.core.scope import Scope, descend
 from ultra_infer.graph.builder import Operand, as_constant
 
 

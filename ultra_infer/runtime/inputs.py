@@ -25,7 +25,7 @@ class InputChecker:
         checked = {}
         for name, info in self.infos.items():
             value = inputs[name]
-            if not (type(value) is np.ndarray and value.dtype is info.dtype and value.flags.carray):
+            if not (type(value) is np.ndarray and _is_same(value.dtype, info.dtype) and value.flags.carray):
                 value = convert(value, info)
             if value.shape != self._last_shapes[name]:
                 self.check_shape(name, value.shape)
@@ -53,6 +53,11 @@ class InputChecker:
                 f"the input {name!r} has shape {list(shape)}, outside the range {self._ranges[name]} "
                 "that `shapes` sets. Widen that range."
             )
+
+
+def _is_same(one: np.dtype[Any], other: np.dtype[Any]) -> bool:
+    """An unpickled array has a dtype object of its own. Text is never the same: its items must be checked."""
+    return (one is other or (one.num == other.num and one == other)) and not one.hasobject
 
 
 def convert(value: Any, info: TensorInfo) -> Array:

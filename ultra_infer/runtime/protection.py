@@ -34,7 +34,9 @@ def apply_defects(graph: Graph, defects: Sequence[Defect]) -> tuple[Graph, list[
     def judge(node: Node) -> Sequence[onnx.NodeProto] | None:
         if node.op_type not in rules:
             rules[node.op_type] = _rules_for(node.op_type, defects)
-        applied = made_by.get(node.stem, ())
+        if not rules[node.op_type]:
+            return None
+        applied = made_by.get(node.stem, ()) if made_by else ()
         matched = [rule for rule in rules[node.op_type] if rule not in applied and _matches(rule, node)]
         for rule in matched:
             if rule.repair and (nodes := rule.repair(node)) is not None:
