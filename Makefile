@@ -10,7 +10,7 @@ demo: .venv-dev/installed
 test: .venv-dev/installed
 	.venv-dev/bin/python -m pytest
 
-test-live: .venv-live/installed
+test-live: .venv-live/tensorrt-10 .venv-live/tensorrt-11
 	.venv-live/bin/python -m pytest -m live
 
 test-install: .venv-dev/installed
@@ -33,6 +33,11 @@ matrix: .venv-dev/installed
 .venv-dev/installed: REQUIREMENTS = -e '.[dev]'
 .venv-live/installed: REQUIREMENTS = -e '.[dev]' -r tests/requirements-live.txt
 .venv-live/installed: tests/requirements-live.txt
+
+# Two versions of one package, so each gets a folder of its own.
+.venv-live/tensorrt-%: .venv-live/installed
+	.venv-live/bin/python -m pip install --quiet --upgrade --no-deps --target $@ "tensorrt-cu13-bindings==$*.*"
+	touch $@
 
 %/installed: pyproject.toml setup.py
 	$(PYTHON) -m venv $*

@@ -9,12 +9,13 @@ import ultra_infer as ui
 from ultra_infer import conformance, debug, graph
 
 NAMES = {
-    ui: """AccuracyWarning Backend BackendUnavailableError Buffer Cache ConfigError Defect DeviceSupport FDTensor Graph
+    ui: """AccuracyWarning Backend BackendUnavailableError Buffer Cache ConfigError Defect DeviceBuffer DeviceSupport
+        FDTensor Graph
         GraphSet HostBuffer InferenceError InputError ModelError ModelFormat Probe Runtime RuntimeOption ShapeRange
         State StateSpec StateTensor Task TensorInfo UltraInferError UnsupportedError is_built_with_om
         is_built_with_openvino is_built_with_ort is_built_with_trt load""",
     graph: """GraphBuilder Node Replacement WeightFile computing_in convert_floats expand float_precision
-        inline_functions is_external is_quantised lower_opset nodes_of pack replace_nodes subgraphs unpack""",
+        inline_functions is_external is_quantised lower_opset nodes_of pack replace_nodes replacing subgraphs unpack""",
     conformance: "Result contract_tests run_contract run_operators",
     debug: "Diff Divergence Layer Trace TracedTensor diff diff_traces trace",
 }

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from ultra_infer.core.buffer import Buffer, HostBuffer
     from ultra_infer.core.cache import Cache
     from ultra_infer.core.defects import Defect
+    from ultra_infer.core.device_buffer import DeviceBuffer
     from ultra_infer.core.errors import (
         AccuracyWarning,
         BackendUnavailableError,
@@ -48,6 +49,7 @@ __all__ = [
     "Cache",
     "ConfigError",
     "Defect",
+    "DeviceBuffer",
     "DeviceSupport",
     "FDTensor",
     "Graph",
@@ -80,6 +82,7 @@ _MODULES = {
     "core.buffer": "Buffer HostBuffer",
     "core.cache": "Cache",
     "core.defects": "Defect",
+    "core.device_buffer": "DeviceBuffer",
     "core.errors": "AccuracyWarning BackendUnavailableError ConfigError InferenceError InputError "
     "ModelError UltraInferError UnsupportedError",
     "core.fastdeploy": "FDTensor ModelFormat is_built_with_om is_built_with_openvino is_built_with_ort "

@@ -1,3 +1,4 @@
+import contextlib
 import json
 import re
 
@@ -10,6 +11,7 @@ from PIL import Image
 
 import support
 import ultra_infer as ui
+from support.gpu import faked
 from ultra_infer.deploy.description import describe
 from ultra_infer.deploy.schema import json_schema
 
@@ -21,6 +23,7 @@ preprocess:
   - resize: {size: [2, 2]}
   - normalize: {}
 """
+UNLIKE = {"tensorrt": {"precision": "fp32"}}  # The fake computes in NumPy, whose float16 takes minutes.
 GREEN = Image.new("RGB", (5, 5), "lime")
 
 
@@ -106,7 +109,10 @@ def test_the_schema_for_editors_is_current():
 @pytest.mark.parametrize("path", sorted((support.ROOT / "configs").glob("*.yaml")), ids=lambda path: path.name)
 def test_each_example_fits_the_schema_and_runs(path, cat):
     jsonschema.validate(yaml.safe_load(path.read_text()), json.loads(json_schema()))
-    with ui.load(path) as task:
+    with (
+        faked() if path.stem == "tensorrt" else contextlib.nullcontext(),
+        ui.load(path, **UNLIKE.get(path.stem, {})) as task,
+    ):
         if task.task == "tensor":
             assert task.predict(task.example())["logits"].shape == (1, 1000)
         else:

@@ -32,19 +32,20 @@ def conformance(
     """Judge a backend. With --operators and no --backend, judge automatic selection on the operator cases."""
     from ultra_infer.conformance import reports, run_contract, run_operators
     from ultra_infer.conformance.results import FAILURES
-    from ultra_infer.core.option import RuntimeOption
-    from ultra_infer.runtime.selection import own_device
+    from ultra_infer.core.option import USUAL_DEVICE, RuntimeOption
+    from ultra_infer.runtime.selection import probe
 
     if backend is None and not operators:
         raise ConfigError("name the backend to judge with --backend. `ultra-infer backends` lists them.")
     option = RuntimeOption(
         backend=backend,
+        device=device or USUAL_DEVICE,
         precision=precision,
         threads=threads,
         backend_options=flags.by_backend(backend_option, backend),
         defects=defects or "apply",
     ).snapshot()
-    option.device = device or own_device(option)
+    notes = probe(str(option.backend), option).notes if backend and option.backend != "fastest" else ()
     suites = {}
     if backend and not (operators and only):
         suites["contract"] = run_contract(option, only)
@@ -54,10 +55,12 @@ def conformance(
         with replacing(junit) as scratch:
             scratch.write_bytes(reports.as_junit(suites))
     if as_json:
-        say_json({"backend": option.backend, "device": option.device, **reports.as_json(suites)})
+        say_json({"backend": option.backend, "device": option.device, "notes": notes, **reports.as_json(suites)})
     else:
         for name, results in suites.items():
             _show(name, results, every_reason=bool(only))
+        for note in notes:
+            say(f"note: {note}")
     if any(result.outcome in FAILURES for results in suites.values() for result in results):
         raise typer.Exit(1)
 

@@ -54,7 +54,7 @@ def run(
                     results.save(result, item, paths[index])
         if len(items) > 1 or not failed:
             status(
-                f"{task.backend_name} on {description.settings.device or 'cpu'}, {task.precision}: "
+                f"{task.backend_name} on {task.device}, {task.precision}: "
                 f"loaded in {loaded - start:.1f} s, ran in {(time.perf_counter() - loaded) * 1e3:.0f} ms"
             )
     if failed:

@@ -59,6 +59,8 @@ class Backend(ABC):
     """
 
     formats: ClassVar[tuple[str, ...]] = (".onnx",)
+    devices: ClassVar[tuple[str, ...]] = ("cpu", "gpu", "npu")
+    """The kinds that it could ever serve, its usual one first. It is not probed for any other."""
     defects: ClassVar[Sequence[Defect]] = ()
     thread_safe: ClassVar[bool] = False
     """With False, the runtime lets one call in at a time."""
@@ -119,6 +121,10 @@ class Backend(ABC):
     def new_state(self, spec: StateSpec, slots: int) -> State:
         """Tensors that feed back from step to step and stay on the device, for `slots` sequences."""
         return BufferedState(self, spec, slots)
+
+    def device_memory(self) -> int | None:
+        """The bytes in use on the device, by all processes. None for a CPU, or where it is not known."""
+        return None
 
     def close(self) -> None:  # noqa: B027
         """Frees everything. It is also called after `init` has failed halfway."""

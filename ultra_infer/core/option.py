@@ -25,6 +25,14 @@ PRECISIONS = (*FLOAT_PRECISIONS, "int8", "int4")
 FASTEST = "fastest"
 MAX_THREADS = 1024
 
+
+class _Unset(str):
+    __slots__ = ()
+
+
+USUAL_DEVICE = _Unset("cpu")
+"""The CPU, unless the backend that is named never uses one."""
+
 Settings = TypeVar("Settings", bound=pydantic.BaseModel)
 
 
@@ -35,7 +43,7 @@ class RuntimeOption(OptionCalls):
     model: str | os.PathLike[str] | bytes | Graph | None = None
     _: KW_ONLY
     backend: str | None = None
-    device: str = "cpu"
+    device: str = USUAL_DEVICE
     precision: str | None = None
     threads: int | None = None
     shapes: dict[str, Any] = field(default_factory=dict)
@@ -50,11 +58,12 @@ class RuntimeOption(OptionCalls):
         for name in ("shapes", "backend_options"):
             if not isinstance(getattr(self, name), Mapping):
                 raise ConfigError(f"{name} must be a mapping by name, got {getattr(self, name)!r}")
+        backend = None if self.backend is None else parse_backend(self.backend)
         return replace(
             self,
             model=_parse_model(self.model),
-            backend=None if self.backend is None else parse_backend(self.backend),
-            device=parse_device(self.device),
+            backend=backend,
+            device=usual_device(backend) if isinstance(self.device, _Unset) else parse_device(self.device),
             precision=None if self.precision is None else parse_precision(self.precision),
             threads=parse_threads(self.threads),
             shapes={name: ShapeRange.parse(value) for name, value in self.shapes.items()},
@@ -105,6 +114,10 @@ class RuntimeOption(OptionCalls):
             content = [Cache().digest(file) for file in (path, path.with_suffix(".bin")) if file.is_file()]
         skipped = ("model", "backend", "program_cache", "rebuild", "_parsed")
         return {"model": content} | {f.name: getattr(self, f.name) for f in fields(self) if f.name not in skipped}
+
+
+def usual_device(backend: str | None) -> str:
+    return "cpu" if backend is None or backend == FASTEST else registry.backend_class(backend).devices[0]
 
 
 def _parse_model(model: object) -> Path | bytes | Graph | None:

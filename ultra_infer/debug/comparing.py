@@ -10,7 +10,7 @@ import onnx
 
 from ultra_infer.core.arrays import write_arrays
 from ultra_infer.core.files import replacing
-from ultra_infer.core.option import PRECISIONS, RuntimeOption
+from ultra_infer.core.option import PRECISIONS, RuntimeOption, usual_device
 from ultra_infer.core.tensor import Array
 from ultra_infer.core.weights import is_external
 from ultra_infer.debug.findings import Diff, Divergence, Measure, first_cause, judge_layers
@@ -19,7 +19,6 @@ from ultra_infer.debug.records import Trace, TracedTensor
 from ultra_infer.debug.report import write_report
 from ultra_infer.debug.target import DEFAULT_MEMORY_BYTES, Target, find_graph
 from ultra_infer.debug.tracing import capture
-from ultra_infer.runtime.selection import own_device
 
 REPRODUCER = "reproducer.onnx"
 _ONE_FILE_BYTES = 2**28
@@ -62,7 +61,7 @@ def _other_side(option: RuntimeOption, against: str, same: str) -> RuntimeOption
     backend = ":".join(words) or same
     other = dataclasses.replace(option, backend=backend, precision=precision, defects="apply").snapshot()
     if other.backend != same:
-        other.device = own_device(other)
+        other.device = usual_device(other.backend)
     return other
 
 

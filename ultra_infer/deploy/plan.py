@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from ultra_infer.core.cache import Cache
 from ultra_infer.core.errors import ConfigError, suggest
-from ultra_infer.core.option import RuntimeOption
+from ultra_infer.core.option import USUAL_DEVICE, RuntimeOption
 from ultra_infer.core.settings import SettingError, StrictModel, parse_settings
 from ultra_infer.deploy.description import Description
 from ultra_infer.deploy.schema import Deployment, GraphSettings
@@ -101,7 +101,7 @@ def _option(path: Path, top: Deployment, own: GraphSettings) -> RuntimeOption:
     return RuntimeOption(
         path,
         backend=own.backend or top.backend,
-        device=own.device or top.device or "cpu",
+        device=own.device or top.device or USUAL_DEVICE,
         precision=own.precision or top.precision,
         threads=own.threads or top.threads,
         shapes=top.shapes | own.shapes,

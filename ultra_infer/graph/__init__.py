@@ -1,5 +1,6 @@
 """ONNX tools that know no engine. Backends may use them."""
 
+from ultra_infer.core.files import replacing
 from ultra_infer.core.graph import subgraphs
 from ultra_infer.core.node import Node
 from ultra_infer.core.weights import WeightFile, is_external
@@ -26,6 +27,7 @@ __all__ = [
     "nodes_of",
     "pack",
     "replace_nodes",
+    "replacing",
     "subgraphs",
     "unpack",
 ]

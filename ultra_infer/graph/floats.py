@@ -101,7 +101,8 @@ def _convertible(node: onnx.NodeProto, types: dict[str, int], target: int, opset
     if schema is None:
         return [], []
     inputs, outputs = _parameters(node.input, schema.inputs), _parameters(node.output, schema.outputs)
-    spelt = f"tensor({TensorProto.DataType.Name(target).lower()})"
+    # Older operator sets leave bfloat16 out of many definitions, but an engine that has it does not.
+    spelt = "tensor(float)" if target == TensorProto.FLOAT else "tensor(float16)"
     movable = {c.type_param_str for c in schema.type_constraints if spelt in c.allowed_type_strs}
     # An output of a type that no input has (Cast, Constant) gets it from an attribute, and stays.
     movable &= {kind for index, kind in inputs if types.get(node.input[index]) in _FLOATS - {target}}

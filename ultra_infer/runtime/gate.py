@@ -73,7 +73,10 @@ class Gate:
         while self._inside:
             time.sleep(0.001)
         self._backend = None
-        self._finalizer()
+        try:
+            self._finalizer()
+        except Exception as error:
+            raise InferenceError(f"{self._name} failed while closing: {error}") from error
 
     def _abandon(self) -> None:
         """An engine's destructor waits for threads that a forked child lacks, so it must never run."""

@@ -70,6 +70,10 @@ class GraphSet:
         return "+".join(dict.fromkeys(runtime.backend_name for runtime in self._runtimes.values()))
 
     @property
+    def device(self) -> str:
+        return "+".join(dict.fromkeys(runtime.device for runtime in self._runtimes.values()))
+
+    @property
     def precision(self) -> str:
         return "+".join(dict.fromkeys(runtime.precision for runtime in self._runtimes.values()))
 

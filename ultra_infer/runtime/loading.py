@@ -27,6 +27,7 @@ _MOST_ATTEMPTS = 8
 @dataclass(frozen=True)
 class Loaded:
     name: str
+    version: str
     gate: Gate
     inputs: tuple[TensorInfo, ...]
     outputs: tuple[TensorInfo, ...]
@@ -60,7 +61,9 @@ def load_on(one: Candidate, option: RuntimeOption) -> Loaded:
             inputs, outputs = tuple(backend.get_input_infos()), tuple(backend.get_output_infos())
         check_ranges(option.shapes, inputs)
         stack.pop_all()
-    return Loaded(one.name, gate, inputs, outputs, precision, tuple(f"{one.name} {text}" for text in warnings))
+    return Loaded(
+        one.name, one.version, gate, inputs, outputs, precision, tuple(f"{one.name} {text}" for text in warnings)
+    )
 
 
 def _check_abilities(one: Candidate, option: RuntimeOption, graph: Graph | None) -> None:

@@ -67,6 +67,10 @@ class Runtime(RuntimeCalls):
         return self._loaded.name
 
     @property
+    def device(self) -> str:
+        return self._option.device
+
+    @property
     def precision(self) -> str:
         """The precision that was asked for, or else the file's own."""
         return self._loaded.precision
@@ -109,6 +113,11 @@ class Runtime(RuntimeCalls):
         self._decide(None)
         return CheckedState(self._loaded, spec, slots)
 
+    def device_memory(self) -> int | None:
+        """The bytes in use on the device, by all processes. None for a CPU, or where the backend cannot tell."""
+        with self._loaded.gate as backend:
+            return backend.device_memory()
+
     def clone(self) -> Self:
         """Another runtime of this model on the same backend, with its own bindings and its own life."""
         return self._on(self.backend_name)
@@ -125,7 +134,7 @@ class Runtime(RuntimeCalls):
         self.close()
 
     def __repr__(self) -> str:
-        return f"<Runtime on {self.backend_name}, {self._option.device}, {self.precision}>"
+        return f"<Runtime on {self.backend_name} {self._loaded.version}, {self.device}, {self.precision}>"
 
     def _adopt(self, loaded: Loaded) -> None:
         self._loaded, self._check = loaded, InputChecker(loaded.inputs, self._option.shapes)

@@ -36,7 +36,10 @@ def probe(name: str, option: RuntimeOption) -> Probe:
 
 def candidate(name: str, option: RuntimeOption) -> Candidate:
     """Raises unless the backend has the option's device."""
-    found, kind = probe(name, option), option.device_kind
+    kind, possible = option.device_kind, registry.backend_class(name).devices
+    if kind not in possible:
+        raise BackendUnavailableError(f"{name} cannot use the {kind}: it runs only on {' and '.join(possible)}")
+    found = probe(name, option)
     if kind not in found.devices:
         reason = found.missing.get(kind) or f"it runs only on {' and '.join({**found.devices, **found.missing})}"
         raise BackendUnavailableError(f"{name} cannot use the {kind}: {reason}")
@@ -61,15 +64,6 @@ def candidates(option: RuntimeOption) -> list[Candidate]:
     if not ranked:
         raise BackendUnavailableError(_listed(f"no backend can use the {option.device} here", reasons))
     return ranked
-
-
-def own_device(option: RuntimeOption) -> str:
-    """The CPU, unless the option names a backend that never uses one."""
-    if option.backend in (None, FASTEST):
-        return "cpu"
-    found = probe(str(option.backend), option)
-    kinds = [*found.devices, *found.missing]
-    return "cpu" if "cpu" in kinds or not kinds else kinds[0]
 
 
 def check_model(option: RuntimeOption) -> None:

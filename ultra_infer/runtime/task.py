@@ -85,6 +85,10 @@ class Task(ABC, Generic[Item, Result]):
         return self._graphs.backend_name
 
     @property
+    def device(self) -> str:
+        return self._graphs.device
+
+    @property
     def precision(self) -> str:
         return self._graphs.precision
 

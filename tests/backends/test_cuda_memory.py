@@ -1,0 +1,85 @@
+"""These need no TensorRT. The cases marked real need an NVIDIA GPU: `pytest tests/backends/test_cuda_memory.py`."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import ultra_infer as ui
+from support.gpu import faked
+from ultra_infer_tensorrt.buffers import CudaBuffer, Gpu, Pinned
+from ultra_infer_tensorrt.drivers import Bindings, PyCuda
+
+
+@pytest.fixture(params=["fake cuda", "fake pycuda", "real cuda", "real pycuda"])
+def gpu(request):
+    kind, library = request.param.split()
+    driver = {"cuda": Bindings, "pycuda": PyCuda}[library]
+    if kind == "fake":
+        with faked(library=library):
+            yield Gpu(driver(), 0)
+        return
+    try:
+        found = driver()
+        found.device_names()[0]
+    except Exception as error:
+        pytest.skip(f"needs {library} and an NVIDIA GPU: {error}")
+    yield Gpu(found, 0)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "int64", "bool"])
+def test_arrays_come_back_as_they_went_in(gpu, dtype):
+    with CudaBuffer(gpu, dtype) as buffer:
+        for shape in ((3, 5), (), (0, 4), (300, 300), (2,)):
+            array = np.asarray(np.random.default_rng(0).integers(0, 9, shape), dtype).T
+            buffer.write(array)
+            np.testing.assert_array_equal(buffer.read(), array, strict=True)
+
+
+def test_a_buffer_grows_and_is_then_reused(gpu):
+    with CudaBuffer(gpu, np.uint8, [2**20]) as buffer:
+        address = buffer.address
+        buffer.resize([5])
+        assert buffer.address == address
+        buffer.resize([2**20 + 1])
+        assert buffer.capacity >= 3 * 2**19
+
+
+def test_copies_on_a_stream_go_through_pinned_memory(gpu):
+    with gpu.active() as driver, CudaBuffer(gpu, np.uint8, [200]) as one, CudaBuffer(gpu, np.uint8, [200]) as other:
+        stream, sending, landing = driver.create_stream(), Pinned(driver), Pinned(driver)
+        sending.take(200)[:] = np.arange(200)
+        driver.upload(one.address, sending.take(200), stream)
+        driver.copy(other.address, one.address, 200, stream)
+        driver.download(landing.take(200), other.address, stream)
+        driver.synchronize(stream)
+        assert landing.take(200).tolist() == list(range(200))
+        sending.close()
+        landing.close()
+        driver.destroy_stream(stream)
+
+
+def test_memory_can_be_made_used_and_freed_in_different_threads(gpu):
+    with ThreadPoolExecutor(1) as pool:
+        buffer = pool.submit(CudaBuffer, gpu, np.int32).result()
+    buffer.write(np.int32([7]))
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(buffer.read).result() == 7
+        pool.submit(buffer.close).result()
+
+
+def test_the_memory_figure_counts_an_allocation(gpu):
+    with CudaBuffer(gpu, np.uint8, [2**26]), gpu.active() as driver:
+        assert driver.used_bytes() >= 2**26
+
+
+def test_a_device_array_is_borrowed_without_a_copy(gpu):
+    with CudaBuffer(gpu, np.float32, [2, 3]) as owner:
+        with CudaBuffer.borrowing(gpu, owner) as borrowed:
+            borrowed.write(np.ones((2, 3), np.float32))
+            with pytest.raises(ui.InputError, match="bound array has shape"):
+                borrowed.resize([3, 3])
+        assert owner.read().sum() == 6
+        turned = type("Turned", (), {"__cuda_array_interface__": owner.__cuda_array_interface__ | {"strides": (4, 8)}})
+        with pytest.raises(ui.InputError, match="C-ordered"):
+            CudaBuffer.borrowing(gpu, turned)
