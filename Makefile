@@ -3,9 +3,8 @@ PYTHON ?= python3
 
 .PHONY: demo test test-live test-install test-all lint bench matrix
 
-demo: .venv-dev/installed
-	.venv-dev/bin/python -c "from PIL import Image; from skimage import data; Image.fromarray(data.chelsea()).save('.venv-dev/cat.jpg')"
-	.venv-dev/bin/ultra-infer run microsoft/resnet-50 .venv-dev/cat.jpg
+demo: .venv/installed
+	.venv/bin/ultra-infer run configs/chat.yaml "Why is the sky blue?"
 
 test: .venv-dev/installed
 	.venv-dev/bin/python -m pytest
@@ -30,6 +29,7 @@ bench: .venv-live/installed
 matrix: .venv-dev/installed
 	.venv-dev/bin/python docs/support_matrix.py
 
+.venv/installed: REQUIREMENTS = -e .
 .venv-dev/installed: REQUIREMENTS = -e '.[dev]'
 .venv-live/installed: REQUIREMENTS = -e '.[dev]' -r tests/requirements-live.txt
 .venv-live/installed: tests/requirements-live.txt

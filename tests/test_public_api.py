@@ -13,8 +13,9 @@ NAMES = {
         FDTensor Graph
         GraphSet HostBuffer InferenceError InputError ModelError ModelFormat Probe Runtime RuntimeOption ShapeRange
         State StateSpec StateTensor Task TensorInfo UltraInferError UnsupportedError is_built_with_om
-        is_built_with_openvino is_built_with_ort is_built_with_trt load""",
-    graph: """GraphBuilder Node Replacement WeightFile computing_in convert_floats expand float_precision
+        is_built_with_openvino is_built_with_ort is_built_with_trt load GenerationConfig Sampler""",
+    graph: """GraphBuilder Node Replacement WeightFile cached_attention computing_in convert_floats
+        pruned quantised_projection expand float_precision
         inline_functions is_external is_quantised lower_opset nodes_of pack replace_nodes replacing subgraphs unpack""",
     conformance: "Result contract_tests run_contract run_operators",
     debug: "Diff Divergence Layer Trace TracedTensor diff diff_traces trace",

@@ -40,6 +40,8 @@ if TYPE_CHECKING:
     from ultra_infer.runtime.graph_set import GraphSet
     from ultra_infer.runtime.runtime import Runtime
     from ultra_infer.runtime.task import Task
+    from ultra_infer.text.config import GenerationConfig
+    from ultra_infer.text.sampling import Sampler
 
 __all__ = [
     "AccuracyWarning",
@@ -52,6 +54,7 @@ __all__ = [
     "DeviceBuffer",
     "DeviceSupport",
     "FDTensor",
+    "GenerationConfig",
     "Graph",
     "GraphSet",
     "HostBuffer",
@@ -62,6 +65,7 @@ __all__ = [
     "Probe",
     "Runtime",
     "RuntimeOption",
+    "Sampler",
     "ShapeRange",
     "State",
     "StateSpec",
@@ -96,6 +100,8 @@ _MODULES = {
     "runtime.graph_set": "GraphSet",
     "runtime.runtime": "Runtime",
     "runtime.task": "Task",
+    "text.config": "GenerationConfig",
+    "text.sampling": "Sampler",
 }
 
 logging.getLogger(__name__).addHandler(logging.NullHandler())

@@ -1,6 +1,7 @@
 """The backend's calls."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,9 @@ from ultra_infer_openvino.buffers import Requests
 from ultra_infer_openvino.compiling import compile_model
 from ultra_infer_openvino.defects import DEFECTS, REVIEWED_OPSET
 from ultra_infer_openvino.integers import guards
+from ultra_infer_openvino.lowering import find_decoder, make_stateful
 from ultra_infer_openvino.reading import describe, read_graph, read_ir
+from ultra_infer_openvino.state import VariableState
 
 
 class OpenVinoBackend(ui.Backend):
@@ -36,12 +39,24 @@ class OpenVinoBackend(ui.Backend):
             model = read_ir(Path(str(option.model)))
             self._inputs = [describe(port) for port in model.inputs]
             self._outputs = [describe(port) for port in model.outputs]
-            compiled = compile_model(lambda: _with_shapes(model, option), option)
         else:
             self._inputs, self._outputs = graph.inputs, graph.outputs
-            compiled = compile_model(lambda: _with_shapes(read_graph(graph, self._weights), option), option)
-        checks = guards(self._inputs, graph) if option.defects == "apply" else []
-        self._requests = Requests(compiled, self._inputs, self._outputs, checks)
+        self._guards = guards(self._inputs, graph) if option.defects == "apply" else []
+        self._compile: Callable[[], Any] | None = lambda: compile_model(
+            lambda: _with_shapes(read_graph(graph, self._weights) if graph else model, option), option
+        )
+        self._decoder = decoder = find_decoder(graph) if graph and option.device_kind == "cpu" else None
+        if decoder:  # Its plain form is compiled only if someone asks for that.
+            self._stateful = compile_model(
+                lambda: make_stateful(read_graph(decoder.graph, self._weights), decoder.spec), option
+            )
+        else:
+            _, self._compile = self._requests, None
+
+    @cached_property
+    def _requests(self) -> Requests:
+        assert self._compile is not None
+        return Requests(self._compile(), self._inputs, self._outputs, self._guards)
 
     def infer(self, inputs: Mapping[str, NDArray[Any]]) -> list[NDArray[Any]]:
         return self._requests.run(inputs)
@@ -55,9 +70,14 @@ class OpenVinoBackend(ui.Backend):
     def infer_into(self, inputs: Mapping[str, ui.Buffer], outputs: Mapping[str, ui.Buffer]) -> None:
         self._requests.run_into(inputs, outputs)
 
+    def new_state(self, spec: ui.StateSpec, slots: int) -> ui.State:
+        if self._decoder is None or spec != self._decoder.spec:
+            return super().new_state(spec, slots)
+        return VariableState(self._stateful, self._decoder, slots, self._guards)
+
     def close(self) -> None:
-        self.__dict__.pop("_requests", None)
-        self._weights = []
+        for name in ("_requests", "_stateful", "_compile", "_decoder", "_weights"):  # The weights must go last.
+            self.__dict__.pop(name, None)
 
 
 def _with_shapes(model: Any, option: ui.RuntimeOption) -> Any:

@@ -24,7 +24,7 @@ class Requests:
     ) -> None:
         ov = engine.module()
         self._outputs = outputs
-        self._ports, self._guards = _ports(compiled, [info.name for info in inputs]), guards
+        self._ports, self._guards = ports_of(compiled, [info.name for info in inputs]), guards
         self._as_bytes = any(info.dtype.name in AS_BYTES for info in (*inputs, *outputs))
         self._compiled, self._tensor = compiled, ov.Tensor
         self._idle = [compiled.create_infer_request()]
@@ -87,7 +87,7 @@ class Requests:
         return shared
 
 
-def _ports(compiled: Any, names: Sequence[str]) -> dict[str, int]:
+def ports_of(compiled: Any, names: Sequence[str]) -> dict[str, int]:
     """It drops an input that no node reads, and renames one that only an Identity or a Dropout reads."""
     if len(compiled.inputs) == len(names):
         return {name: index for index, name in enumerate(names)}

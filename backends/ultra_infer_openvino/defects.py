@@ -122,6 +122,12 @@ DEFECTS = (
         when=lambda node: node.output_dtype() in ("float8_e4m3fn", "float8_e5m2") and node.attribute("saturate", 1),
         repair=repairs.saturate_first,
     ),
+    ui.Defect(
+        "Cast CastLike",
+        "it wraps around a float that is out of range, which ONNX leaves undefined and its reference may make zero",
+        when=lambda node: node.output_dtype() in ("int4", "uint4") and "float" in (node.dtype() or ""),
+        warn=True,
+    ),
     ui.Defect("Cast", "it ignores round_mode", when=lambda node: node.output_dtype() == "float8_e8m0fnu"),
     ui.Defect(
         "QuantizeLinear",

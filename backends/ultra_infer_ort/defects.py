@@ -10,6 +10,12 @@ def _is_dilated(node: Node) -> bool:
 
 DEFECTS = (
     ui.Defect(
+        "Cast CastLike",
+        "it wraps around a float that is out of range, which ONNX leaves undefined and its reference may make zero",
+        when=lambda node: node.output_dtype() in ("int2", "uint2", "int4", "uint4") and "float" in (node.dtype() or ""),
+        warn=True,
+    ),
+    ui.Defect(
         "Attention",
         "its attention scores hold the lowest float where a causal mask puts -inf",
         when=lambda node: (

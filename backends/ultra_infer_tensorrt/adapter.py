@@ -71,8 +71,9 @@ class TensorRtBackend(ui.Backend):
     def infer_into(self, inputs: Mapping[str, ui.Buffer], outputs: Mapping[str, ui.Buffer]) -> None:
         CudaBuffer.run_bound(self._gpu, inputs, outputs, self._run)
 
-    def device_memory(self) -> int:
-        with self._gpu.active() as driver:
+    @classmethod
+    def device_memory(cls, option: ui.RuntimeOption) -> int:
+        with engine.gpu(option.device_index).active() as driver:
             return driver.used_bytes()
 
     def close(self) -> None:

@@ -14,8 +14,8 @@ from ultra_infer_openvino import OpenVinoBackend
 from ultra_infer_ort import OrtBackend
 
 
-def own(text, x, expected):
-    return Case("own", "", support.model(text).SerializeToString(), {"x": x}, [expected], rtol=0)
+def own(text, x, expected, opset=17):
+    return Case("own", "", support.model(text, opset).SerializeToString(), {"x": x}, [expected], rtol=0)
 
 
 def with_constant(operator, value, x, expected, kind="int64"):
@@ -24,6 +24,9 @@ def with_constant(operator, value, x, expected, kind="int64"):
 
 
 WITNESSES = {
+    "it wraps around a float": own(
+        "g (float[2] x) => (int4[2] y) { y = Cast<to = 22>(x) }", np.float32([9, 1]), np.array([0, 1], "int4"), 25
+    ),
     "its attention scores": "attention_4d_with_past_and_present_qk_matmul_bias_3d_mask_causal",
     "its float16 kernel": "attention_4d_causal_fp16",
     "its SAME padding": "averagepool_1d_dilations_same_upper",

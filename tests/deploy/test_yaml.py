@@ -23,7 +23,8 @@ preprocess:
   - resize: {size: [2, 2]}
   - normalize: {}
 """
-UNLIKE = {"tensorrt": {"precision": "fp32"}}  # The fake computes in NumPy, whose float16 takes minutes.
+# The fake GPU computes in NumPy, whose float16 takes minutes.
+UNLIKE = {"tensorrt": {"precision": "fp32"}}
 GREEN = Image.new("RGB", (5, 5), "lime")
 
 
@@ -115,5 +116,8 @@ def test_each_example_fits_the_schema_and_runs(path, cat):
     ):
         if task.task == "tensor":
             assert task.predict(task.example())["logits"].shape == (1, 1000)
+        elif task.task == "generate":
+            prompt = [cat, "What animal is this?"] if "vision" in path.stem else "What animal says meow?"
+            assert "cat" in task.predict(prompt, ui.GenerationConfig(temperature=0, max_new_tokens=40)).text.lower()
         else:
             assert task.predict(cat).labels[0] == "Egyptian cat"

@@ -195,3 +195,10 @@ class QuickAndWrong(Plain):
 
     def infer(self, inputs):
         return [inputs["x"]]
+
+
+class LacksCumSum(Plain):
+    def init(self, option):
+        if any(node.op_type == "CumSum" for node in option.graph().nodes()):
+            raise ui.UnsupportedError("it has no running sum")
+        super().init(option)

@@ -9,6 +9,7 @@ from ultra_infer.cli import (
     backends,
     bench,
     cache,
+    chat,
     conformance,
     diff,
     inspect,
@@ -22,6 +23,7 @@ from ultra_infer.core.errors import UltraInferError
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 for command in (
     run.run,
+    chat.chat,
     bench.bench,
     inspect.inspect,
     prepare.prepare,

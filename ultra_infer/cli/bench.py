@@ -1,12 +1,25 @@
 """`ultra-infer bench`."""
 
 from dataclasses import asdict
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from ultra_infer.cli import flags
 from ultra_infer.cli.console import say, say_json, say_table
+
+_COLUMNS = {
+    "latency_ms": ("latency ms", "{:.4g}"),
+    "latency_quartiles_ms": ("quartiles", "{0[0]:.4g}-{0[1]:.4g}"),
+    "items_per_second": ("items/s", "{:,.1f}"),
+    "first_token_seconds": ("first token s", "{:.3f}"),
+    "prefill_tokens_per_second": ("prefill tokens/s", "{:,.0f}"),
+    "decode_tokens_per_second": ("decode tokens/s", "{:.1f}"),
+    "peak_memory_megabytes": ("memory MB", "{:,.0f}"),
+    "load_seconds": ("load s", "{:.1f}"),
+    "error": ("error", "{:.1e}"),
+    "kl": ("KL", "{:.4f}"),
+}
 
 
 def bench(
@@ -23,31 +36,34 @@ def bench(
     """Measure latency, throughput, memory and error for each backend and precision."""
     from ultra_infer.cli.items import read_items
     from ultra_infer.deploy.bench import bench as measure
+    from ultra_infer.deploy.description import describe
+    from ultra_infer.deploy.plan import make_plan
+    from ultra_infer.deploy.text_bench import bench_text
 
     given = flags.overrides(source, backend, device, precision, threads, backend_option)
-    rows = measure(source, given, (lambda takes: read_items(takes, [sample])[0].value) if sample else None, seconds)
-    if as_json:
-        say_json([asdict(row) for row in rows])
+    read = (lambda takes: read_items(takes, [sample])[0].value) if sample else None
+    if make_plan(describe(source, given)).task == "generate":
+        rows = [asdict(row) for row in bench_text(source, given, read and read("prompt"), seconds)]
     else:
-        say_table(
-            ["backend", "precision", "latency ms", "quartiles", "items/s", "memory MB", "load s", "error"],
-            (
-                [
-                    row.backend,
-                    row.precision,
-                    f"{row.latency_ms:.4g}",
-                    "-".join(f"{ms:.4g}" for ms in row.latency_quartiles_ms or ()),
-                    f"{row.items_per_second:,.1f}",
-                    f"{(row.peak_memory_bytes or 0) / 1e6:,.0f}",
-                    f"{row.load_seconds:.1f}",
-                    f"{row.error:.1e}",
-                ]
-                for row in rows
-                if not row.refused
-            ),
-        )
-        for row in rows:
-            if row.refused:
-                say(f"{row.backend} {row.precision}: {row.refused}")
-    if all(row.refused for row in rows):
+        rows = [asdict(row) for row in measure(source, given, read, seconds)]
+    if as_json:
+        say_json(rows)
+    else:
+        _show(rows)
+    if all(row["refused"] for row in rows):
         raise typer.Exit(2)
+
+
+def _show(rows: list[dict[str, Any]]) -> None:
+    measured = [row | {"peak_memory_megabytes": row["peak_memory_bytes"] / 1e6} for row in rows if not row["refused"]]
+    columns = {key: column for key, column in _COLUMNS.items() if measured and key in measured[0]}
+    say_table(
+        ["backend", "precision", *(title for title, _ in columns.values())],
+        (
+            [row["backend"], row["precision"], *(form.format(row[key]) for key, (_, form) in columns.items())]
+            for row in measured
+        ),
+    )
+    for row in rows:
+        if row["refused"]:
+            say(f"{row['backend']} {row['precision']}: {row['refused']}")

@@ -1,5 +1,6 @@
 """From INPUT arguments to a task's items."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,7 +8,7 @@ from typing import Any
 
 from ultra_infer.core.arrays import read_arrays
 from ultra_infer.core.errors import InputError
-from ultra_infer.vision.image import list_images
+from ultra_infer.vision.image import SUFFIXES, list_images
 
 
 @dataclass(frozen=True)
@@ -21,8 +22,8 @@ class Item:
 
 def read_items(takes: str, arguments: Sequence[str]) -> list[Item]:
     """`takes` is the task's kind of item. A folder stands for the files of that kind in it."""
-    if takes == "text":
-        return [Item(text, text, str(index)) for index, text in enumerate(arguments)]
+    if takes == "prompt":
+        return [Item(" ".join(arguments), _prompt(arguments), "answer")]
     paths: list[Path] = []
     for path in map(Path, arguments):
         if not path.is_dir():
@@ -32,3 +33,14 @@ def read_items(takes: str, arguments: Sequence[str]) -> list[Item]:
         else:
             raise InputError(f"the folder {path} has no {'images' if takes == 'image' else '.npz files'}")
     return [Item(str(path), path if takes == "image" else read_arrays(path), path.stem) for path in paths]
+
+
+def _prompt(arguments: Sequence[str]) -> list[str | Path]:
+    """An argument that ends like an image's name is one, if it is a file or has no space. The rest are words."""
+    parts: list[str | Path] = []
+    for text in arguments:
+        if text.lower().endswith(SUFFIXES) and (" " not in text or os.path.isfile(text)):  # noqa: PTH113
+            parts.append(Path(text))
+        else:
+            parts.append(f" {text}" if parts and isinstance(parts[-1], str) else text)
+    return parts

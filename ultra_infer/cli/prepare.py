@@ -1,10 +1,8 @@
 """`ultra-infer prepare`."""
 
-import contextlib
-
 from ultra_infer.cli import flags
 from ultra_infer.cli.console import say, say_json
-from ultra_infer.core.errors import ConfigError, InputError
+from ultra_infer.core.errors import ConfigError
 
 
 def prepare(
@@ -31,10 +29,7 @@ def prepare(
         descriptions.append(flags.or_fastest(source, given))
     for description in descriptions:
         with open_task(description, refresh=description is descriptions[0]) as task:
-            example = None
-            with contextlib.suppress(InputError):  # A bare model with dynamic shapes has none.
-                example = [task.example()]
-            task.batch_predict(example or [], errors="return")
+            task.warm_up()
             report = {"name": description.name, "backend": task.backend_name, "precision": task.precision}
     if as_json:
         say_json(report | {"cache": cache.root})

@@ -2,18 +2,23 @@
 
 import time
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from ultra_infer.cli import flags
 from ultra_infer.cli.console import complain, say, say_json, status
+from ultra_infer.core.errors import ConfigError
+from ultra_infer.core.files import replacing
+
+if TYPE_CHECKING:
+    from ultra_infer.cli.items import Item
 
 
 def run(
     source: flags.Source,
-    inputs: Annotated[list[str], typer.Argument(help="Images, folders or .npz files.", metavar="INPUT...")],
-    output: Annotated[Path | None, typer.Option(help="A file or a folder for pictures or arrays.")] = None,
+    inputs: Annotated[list[str], typer.Argument(help="Images, folders, .npz files or a prompt.", metavar="INPUT...")],
+    output: Annotated[Path | None, typer.Option(help="A file or a folder for the results.")] = None,
     backend: flags.Backend = None,
     device: flags.Device = None,
     precision: flags.Precision = None,
@@ -36,6 +41,9 @@ def run(
     with open_task(description) as task:
         loaded = time.perf_counter()
         items = read_items(task.takes, inputs)
+        if task.takes == "prompt":
+            _generate(task, items[0], output, as_json)
+            return
         paths = results.output_paths(output, items, pictures=task.takes != "arrays") if output else None
         for first in range(0, len(items), task.batch_size):
             batch = items[first : first + task.batch_size]
@@ -59,3 +67,16 @@ def run(
             )
     if failed:
         raise typer.Exit(2)
+
+
+def _generate(model: Any, item: "Item", output: Path | None, as_json: bool) -> None:
+    from ultra_infer.cli.answers import answer
+
+    if output and output.resolve() in {part.resolve() for part in item.value if isinstance(part, Path)}:
+        raise ConfigError(f"--output would overwrite the input {output}. Choose another place.")
+    result = answer(model, item.value, show=not as_json)
+    if as_json:
+        say_json({"input": item.name, "backend": model.backend_name, "precision": model.precision, **result.to_dict()})
+    if output:
+        with replacing(output / f"{item.stem}.txt" if output.is_dir() else output) as scratch:
+            scratch.write_text(result.text, "utf-8")

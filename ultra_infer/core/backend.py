@@ -122,8 +122,9 @@ class Backend(ABC):
         """Tensors that feed back from step to step and stay on the device, for `slots` sequences."""
         return BufferedState(self, spec, slots)
 
-    def device_memory(self) -> int | None:
-        """The bytes in use on the device, by all processes. None for a CPU, or where it is not known."""
+    @classmethod
+    def device_memory(cls, option: "RuntimeOption") -> int | None:
+        """The bytes in use on the option's device, by all processes. None for a CPU, or where it is not known."""
         return None
 
     def close(self) -> None:  # noqa: B027

@@ -61,7 +61,7 @@ class Target:
             Place(name, node, position, np.dtype(dtype) if (dtype := node.output_dtype(index)) else None)
             for position, node in enumerate(self.nodes)
             for index, name in enumerate(node.proto.output)
-            if name and node.op_type != "Constant" and _may_be_a_tensor(node.type_of(name))
+            if name and not _is_a_weight(node) and _may_be_a_tensor(node.type_of(name))
         ]
 
     def run(self, part: Graph, values: Mapping[str, Array] | None = None) -> list[Array]:
@@ -99,6 +99,13 @@ class Target:
             results = self.run(cut(self.graph, outputs, nodes=[*self.graph.model.graph.node, *asking]))
             found.update(zip(unknown, (tuple(shape.tolist()) for shape in results), strict=True))
         return found
+
+
+def _is_a_weight(node: Node) -> bool:
+    """Or only a weight in the form that its reader wants."""
+    if node.op_type not in ("Cast", "DequantizeLinear", "Transpose") or node.is_result():
+        return node.op_type == "Constant"
+    return node.stored_type(0) is not None or ((maker := node.producer(0)) is not None and _is_a_weight(maker))
 
 
 def _may_be_a_tensor(known: onnx.TypeProto | None) -> bool:

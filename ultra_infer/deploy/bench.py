@@ -13,15 +13,17 @@ from typing import Any
 import psutil
 
 from ultra_infer.core.errors import BackendUnavailableError, UnsupportedError
-from ultra_infer.core.option import FLOAT_PRECISIONS, RuntimeOption
+from ultra_infer.core.option import FLOAT_PRECISIONS
 from ultra_infer.core.progress import progress
 from ultra_infer.core.tensor import Array
 from ultra_infer.deploy.description import describe
 from ultra_infer.deploy.loading import load
 from ultra_infer.deploy.plan import make_plan
 from ultra_infer.runtime.agreement import relative_error
-from ultra_infer.runtime.selection import candidates
+from ultra_infer.runtime.selection import Candidate, candidates
 from ultra_infer.runtime.timing import time_calls
+
+REFUSED = (BackendUnavailableError, UnsupportedError, BrokenProcessPool)
 
 
 @dataclass(frozen=True)
@@ -47,11 +49,7 @@ def bench(
 
     `read_item` gets the task's kind of item. Without it, the task's example is timed.
     """
-    device = next(iter(make_plan(describe(source, overrides)).graphs.values())).device
-    named = overrides.get("backend")
-    engines = overrides.get("backend_options", {})
-    ranked = candidates(RuntimeOption(backend=named, device=device, backend_options=engines).snapshot())
-    baseline = named if ranked[0].support.rank is None else None
+    ranked, baseline = rivals(source, overrides)
     with load(source, **{**overrides, "backend": baseline, "precision": None}) as task:
         item = read_item(task.takes) if read_item else task.example()
         expected, stored = task.raw_outputs(item), task.precision
@@ -68,10 +66,19 @@ def bench(
                 with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
                     row, outputs = pool.submit(_measure, source, chosen, item, seconds).result()
                 rows.append(replace(row, error=relative_error(outputs, expected)))
-            except (BackendUnavailableError, UnsupportedError, BrokenProcessPool) as error:
+            except REFUSED as error:
                 rows.append(Measurement(backend, precision or stored, refused=str(error)))
             advance(1)
     return rows
+
+
+def rivals(source: str, overrides: Mapping[str, Any]) -> tuple[list[Candidate], str | None]:
+    """The backends to measure, and the one to judge them by: None is the best-ranked."""
+    option = next(iter(make_plan(describe(source, overrides)).graphs.values())).snapshot()
+    # A file's own backend is one rival among the others, unless it is one that runs only when named.
+    named = overrides.get("backend") or (option.backend if candidates(option)[0].support.rank is None else None)
+    ranked = candidates(replace(option, backend=named).snapshot())
+    return ranked, named if ranked[0].support.rank is None else None
 
 
 def _measure(source: str, overrides: dict[str, Any], item: Any, seconds: float) -> tuple[Measurement, list[Array]]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -13,6 +13,8 @@ from ultra_infer.core.settings import SettingError, StrictModel, parse_settings
 from ultra_infer.deploy.description import Description
 from ultra_infer.deploy.schema import Deployment, GraphSettings
 from ultra_infer.deploy.sources import Source, locate, resolve
+from ultra_infer.graph import is_quantised
+from ultra_infer.models.decoder import DECODER
 from ultra_infer.models.folder import ModelFolder
 from ultra_infer.runtime.graph_set import GraphSet
 from ultra_infer.runtime.runtime import Trial
@@ -87,14 +89,27 @@ def make_plan(description: Description, refresh: bool = False) -> Plan:
             located = locate(settings.model, description.base(*at, "model"), settings.revision, cache, refresh)
             return resolve(located, settings.precision or top.precision, cache)
 
-    whole = source(top) if top.model else Source({})
+    # A converted model's decoder is the graph whose weights a precision changes.
+    stored = top.graphs.get(DECODER, top).precision
+    whole = source(top.model_copy(update={"precision": stored})) if top.model else Source({})
     paths = dict(whole.graphs)
     for role, settings in top.graphs.items():
         if settings.model or role not in paths:
             own = source(settings, "graphs", role).graphs
             paths[role] = own.get(role) or own.get(MAIN) or next(iter(own.values()))
     graphs = {role: _option(path, top, top.graphs.get(role, GraphSettings())) for role, path in paths.items()}
+    if whole.weights_only:
+        graphs = {role: _for_stored_weights(option) for role, option in graphs.items()}
     return Plan(description, top.task or whole.task or "tensor", graphs, whole.folder)
+
+
+def _for_stored_weights(option: RuntimeOption) -> RuntimeOption:
+    """With few bits in the weights, an engine may round the activations too. A CPU widens fp16 weights to compute."""
+    option = option.snapshot()
+    if is_quantised(option.graph()):
+        return replace(option, precision=option.precision or "int8")
+    widened = option.precision in ("int8", "int4") or (option.precision == "fp16" and option.device_kind == "cpu")
+    return replace(option, precision=None) if widened else option
 
 
 def _option(path: Path, top: Deployment, own: GraphSettings) -> RuntimeOption:

@@ -17,7 +17,7 @@ from ultra_infer.runtime.graph_set import RESIDENCIES
 from ultra_infer.vision.preprocess import Step
 
 VERSION = 1
-TASKS = ("tensor", "classify")
+TASKS = ("tensor", "classify", "generate")
 TEXT_KEYS = ("name", "model", "revision", "labels")
 """Their values are text even where they look like a number."""
 

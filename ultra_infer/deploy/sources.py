@@ -13,8 +13,15 @@ from ultra_infer.models.folder import ModelFolder
 from ultra_infer.models.hub import HubFolder, is_hub_id
 from ultra_infer.runtime.task import MAIN
 
-_USUAL_NAMES = ("model.onnx", "onnx/model.onnx", "inference.onnx", "openvino_model.xml")
-_TASK_BY_HEAD = {"ForImageClassification": "classify"}
+_USUAL_NAMES = (
+    "model.onnx",
+    "onnx/model.onnx",
+    "decoder_model_merged.onnx",
+    "onnx/decoder_model_merged.onnx",
+    "inference.onnx",
+    "openvino_model.xml",
+)
+_TASK_BY_HEAD = {"ForImageClassification": "classify", "ForCausalLM": "generate", "LMHeadModel": "generate"}
 _OTHER_FILES = (".pt", ".pth", ".pdmodel", ".safetensors", ".gguf", ".tflite", ".om", ".engine", ".trt")
 
 
@@ -27,6 +34,8 @@ class Source:
     folder: ModelFolder | None = None
     task: str | None = None
     """The task, where the model says."""
+    weights_only: bool = False
+    """Whether `precision` has chosen how its weights are stored."""
 
 
 def locate(model: str, base: Path, revision: str | None, cache: Cache, refresh: bool = False) -> Path | ModelFolder:
@@ -48,8 +57,9 @@ def resolve(located: Path | ModelFolder, precision: str | None, cache: Cache) ->
         return Source({MAIN: located})
     name = conversion.architecture_name(located)
     if conversion.is_buildable(located):
-        task = conversion.ARCHITECTURES[str(name)].task
-        return Source(conversion.convert(located, precision, cache), located, task)
+        architecture = conversion.ARCHITECTURES[str(name)]
+        graphs = conversion.convert(located, precision, cache)
+        return Source(graphs, located, architecture.task, bool(architecture.weight_precisions))
     said = next((task for head, task in _TASK_BY_HEAD.items() if str(name).endswith(head)), None)
     return Source({MAIN: located.graph_path(_model_file(located))}, located, said)
 

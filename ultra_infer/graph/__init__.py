@@ -4,11 +4,14 @@ from ultra_infer.core.files import replacing
 from ultra_infer.core.graph import subgraphs
 from ultra_infer.core.node import Node
 from ultra_infer.core.weights import WeightFile, is_external
+from ultra_infer.graph.attention import cached_attention
 from ultra_infer.graph.builder import GraphBuilder
+from ultra_infer.graph.cutting import pruned
 from ultra_infer.graph.floats import convert_floats, float_precision, is_quantised
 from ultra_infer.graph.functions import expand
 from ultra_infer.graph.opsets import lower_opset
 from ultra_infer.graph.packing import pack, unpack
+from ultra_infer.graph.quantising import quantised_projection
 from ultra_infer.graph.rewriting import Replacement, computing_in, inline_functions, nodes_of, replace_nodes
 
 __all__ = [
@@ -16,6 +19,7 @@ __all__ = [
     "Node",
     "Replacement",
     "WeightFile",
+    "cached_attention",
     "computing_in",
     "convert_floats",
     "expand",
@@ -26,6 +30,8 @@ __all__ = [
     "lower_opset",
     "nodes_of",
     "pack",
+    "pruned",
+    "quantised_projection",
     "replace_nodes",
     "replacing",
     "subgraphs",

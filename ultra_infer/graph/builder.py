@@ -19,13 +19,16 @@ Operand: TypeAlias = str | int | float | Sequence[int] | Sequence[float] | Array
 
 
 class GraphBuilder:
-    """Use it in a `with` block: `path` and its data file appear when the block ends without an error."""
+    """In a `with` block, `path` and its data file appear when that ends without an error.
 
-    def __init__(self, path: Path, opset: int = 17) -> None:
+    Without a path, the weights stay in the structure, which `model` returns.
+    """
+
+    def __init__(self, path: Path | None = None, opset: int = 17) -> None:
         self.metadata: dict[str, str] = {}
         self._path, self._opset = path, opset
-        self._graph = onnx.GraphProto(name=path.stem)
-        self._weights = WeightFile(path.with_name(f"{path.name}.data"))
+        self._graph = onnx.GraphProto(name=path.stem if path else "model")
+        self._weights = WeightFile(path.with_name(f"{path.name}.data")) if path else None
         self._scopes: list[str] = []
         self._uses: Counter[str] = Counter()
         self._constants: dict[tuple[str, tuple[int, ...], bytes], str] = {}
@@ -51,7 +54,9 @@ class GraphBuilder:
     def weight(self, name: str, array: Array) -> str:
         """Writes the array at once, so that the caller can let go of it."""
         name = self._unique(name)
-        self._graph.initializer.append(self._weights.add(name, array))
+        self._graph.initializer.append(
+            self._weights.add(name, array) if self._weights else onnx.numpy_helper.from_array(array, name)
+        )
         return name
 
     def constant(self, value: Operand) -> str:
@@ -83,6 +88,15 @@ class GraphBuilder:
         finally:
             self._scopes.pop()
 
+    def model(self) -> onnx.ModelProto:
+        opsets = [onnx.helper.make_opsetid("", self._opset)]
+        version = onnx.helper.find_min_ir_version_for(opsets)  # Engines refuse one newer than theirs.
+        model = onnx.helper.make_model(
+            self._graph, opset_imports=opsets, ir_version=version, producer_name="ultra-infer"
+        )
+        onnx.helper.set_model_props(model, self.metadata)
+        return model
+
     def _unique(self, name: str) -> str:
         name = ".".join([*self._scopes, name])
         self._uses[name] += 1
@@ -92,18 +106,11 @@ class GraphBuilder:
         return self
 
     def __exit__(self, *error: Any) -> None:
-        self._weights.__exit__(*error)
-        if error[0] is None:
-            opsets = [onnx.helper.make_opsetid("", self._opset)]
-            model = onnx.helper.make_model(
-                self._graph,
-                opset_imports=opsets,
-                ir_version=onnx.helper.find_min_ir_version_for(opsets),  # Engines refuse one newer than theirs.
-                producer_name="ultra-infer",
-            )
-            onnx.helper.set_model_props(model, self.metadata)
+        if self._weights:
+            self._weights.__exit__(*error)
+        if self._path and error[0] is None:
             with replacing(self._path) as path:
-                path.write_bytes(model.SerializeToString(deterministic=True))
+                path.write_bytes(self.model().SerializeToString(deterministic=True))
 
 
 def as_constant(value: Operand) -> Array:

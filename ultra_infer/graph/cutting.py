@@ -79,6 +79,18 @@ def cut(
     return graph.with_model(model)
 
 
+def pruned(graph: Graph) -> Graph:
+    """Without the nodes and weights that no output needs. The inputs stay."""
+    model, source = graph.copy_model(), graph.model.graph
+    kept = needed_for((value.name for value in source.output), source.node, ())
+    used = {name for node in kept for name in reads(node)} | {value.name for value in (*source.input, *source.output)}
+    for field in ("node", "initializer", "value_info"):
+        model.graph.ClearField(field)
+    model.graph.node.extend(kept)
+    model.graph.initializer.extend(tensor for tensor in source.initializer if tensor.name in used)
+    return graph.with_model(model)
+
+
 def _value_info(info: TensorInfo) -> onnx.ValueInfoProto:
     shape = None if info.shape is None else [None if dim < 0 else dim for dim in info.shape]
     return onnx.helper.make_tensor_value_info(info.name, onnx.helper.np_dtype_to_tensor_dtype(info.dtype), shape)

@@ -35,7 +35,7 @@ def parse_config(schema: type[Config], values: Mapping[str, Any], source: str) -
     try:
         return parse_settings(schema, kept)
     except SettingError as error:
-        unknown = len(error.key) == 1 and error.key[0] not in schema.model_fields
+        unknown = len(error.key) == 1 and error.key[0] not in schema.model_fields and error.key[0] in kept
         problem = f"{error.key[0]} = {kept[str(error.key[0])]!r:.80}" if unknown else str(error)
         raise UnsupportedError(f"{source} has a setting that is not implemented: {problem}") from None
 

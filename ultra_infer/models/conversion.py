@@ -5,14 +5,18 @@ from pathlib import Path
 
 from ultra_infer.core.cache import Cache
 from ultra_infer.core.errors import UnsupportedError
-from ultra_infer.models import resnet, vit
+from ultra_infer.models import decoder, idefics3, resnet, vit
 from ultra_infer.models.checkpoint import weight_files
 from ultra_infer.models.folder import ModelFolder
 
 logger = logging.getLogger(__name__)
 
 
-ARCHITECTURES = {name: architecture for module in (resnet, vit) for name, architecture in module.ARCHITECTURES.items()}
+ARCHITECTURES = {
+    name: architecture
+    for module in (resnet, vit, decoder, idefics3)
+    for name, architecture in module.ARCHITECTURES.items()
+}
 
 
 def architecture_name(folder: ModelFolder) -> str | None:

@@ -1,7 +1,7 @@
 """Layers that several architectures share. `name` is the layer's prefix in the checkpoint."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Literal, TypeAlias
 
 from ultra_infer.graph import GraphBuilder
@@ -20,6 +20,17 @@ def layer_norm(g: GraphBuilder, weights: Weights, name: str, x: str, size: int, 
     with g.scope(name):
         scale, bias = (g.weight(part, weights.get(f"{name}.{part}", size)) for part in ("weight", "bias"))
         return g.op("LayerNormalization", x, scale, bias, axis=-1, epsilon=epsilon)
+
+
+def self_attention(g: GraphBuilder, parts: Sequence[str], tokens: int, size: int, heads: int) -> str:
+    """`parts` are the query, the key and the value, each [batch, tokens, size]."""
+    query, key, value = (
+        g.op("Transpose", g.op("Reshape", part, [0, tokens, heads, size // heads]), perm=order)
+        for part, order in zip(parts, ([0, 2, 1, 3], [0, 2, 3, 1], [0, 2, 1, 3]), strict=True)
+    )
+    scores = g.op("Mul", g.op("MatMul", query, key), 1 / math.sqrt(size // heads))
+    mixed = g.op("MatMul", g.op("Softmax", scores, axis=-1), value)
+    return g.op("Reshape", g.op("Transpose", mixed, perm=[0, 2, 1, 3]), [0, tokens, size])
 
 
 def activate(g: GraphBuilder, kind: Activation, x: str) -> str:

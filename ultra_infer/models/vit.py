@@ -14,7 +14,7 @@ from ultra_infer.models.architecture import Architecture
 from ultra_infer.models.checkpoint import Weights
 from ultra_infer.models.config import labels_of, parse_config
 from ultra_infer.models.folder import ModelFolder
-from ultra_infer.models.layers import Activation, activate, layer_norm, linear
+from ultra_infer.models.layers import Activation, activate, layer_norm, linear, self_attention
 
 
 class ViTConfig(StrictModel):
@@ -94,13 +94,7 @@ def _attend(g: GraphBuilder, weights: Weights, config: ViTConfig, name: str, x: 
     size, heads = config.hidden_size, config.num_attention_heads
     parts = [linear(g, weights, f"{name}.{p}", x, size, size, config.qkv_bias) for p in ("query", "key", "value")]
     with g.scope(name):
-        query, key, value = (
-            g.op("Transpose", g.op("Reshape", part, [0, tokens, heads, size // heads]), perm=order)
-            for part, order in zip(parts, ([0, 2, 1, 3], [0, 2, 3, 1], [0, 2, 1, 3]), strict=True)
-        )
-        scores = g.op("Mul", g.op("MatMul", query, key), 1 / math.sqrt(size // heads))
-        mixed = g.op("MatMul", g.op("Softmax", scores, axis=-1), value)
-        return g.op("Reshape", g.op("Transpose", mixed, perm=[0, 2, 1, 3]), [0, tokens, size])
+        return self_attention(g, parts, tokens, size, heads)
 
 
 ARCHITECTURES = {"ViTForImageClassification": Architecture("classify", build)}

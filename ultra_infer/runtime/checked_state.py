@@ -63,8 +63,8 @@ class CheckedState:
         self._state = None
 
     def _open(self) -> State:
-        if self._state is None:
-            raise InferenceError("this state is closed")
+        if self._state is None or not self._gate.is_open:
+            raise InferenceError("this state, or its runtime, is closed")
         return self._state
 
     def _check_slot(self, slot: int) -> None:

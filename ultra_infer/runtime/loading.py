@@ -33,6 +33,7 @@ class Loaded:
     outputs: tuple[TensorInfo, ...]
     precision: str
     warnings: tuple[str, ...]
+    memory_before: int | None
 
 
 def load_first(ranked: Sequence[Candidate], option: RuntimeOption) -> Loaded:
@@ -55,6 +56,7 @@ def load_on(one: Candidate, option: RuntimeOption) -> Loaded:
     option.backend, option.threads = one.name, option.threads or usable_cores()
     with _refusing(one.name, graph), contextlib.ExitStack() as stack:
         _check_abilities(one, option, graph)
+        memory = one.backend.device_memory(option)
         gate, warnings = _start(one, option, one.backend.lower(graph, option)) if graph else (_init(one, option), [])
         stack.callback(gate.close)
         with gate as backend:
@@ -62,7 +64,14 @@ def load_on(one: Candidate, option: RuntimeOption) -> Loaded:
         check_ranges(option.shapes, inputs)
         stack.pop_all()
     return Loaded(
-        one.name, one.version, gate, inputs, outputs, precision, tuple(f"{one.name} {text}" for text in warnings)
+        one.name,
+        one.version,
+        gate,
+        inputs,
+        outputs,
+        precision,
+        tuple(f"{one.name} {text}" for text in warnings),
+        memory,
     )
 
 

@@ -116,7 +116,7 @@ class Runtime(RuntimeCalls):
     def device_memory(self) -> int | None:
         """The bytes in use on the device, by all processes. None for a CPU, or where the backend cannot tell."""
         with self._loaded.gate as backend:
-            return backend.device_memory()
+            return backend.device_memory(self._option)
 
     def clone(self) -> Self:
         """Another runtime of this model on the same backend, with its own bindings and its own life."""

@@ -1,5 +1,6 @@
 """What every task has in common, and the task of a bare model."""
 
+import contextlib
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -26,7 +27,7 @@ class Task(ABC, Generic[Item, Result]):
     task: ClassVar[str]
     """Its name in a deployment file."""
     takes: ClassVar[str]
-    """What an item is: 'image', 'text' or 'arrays'."""
+    """What an item is: 'image', 'prompt' or 'arrays'."""
 
     def __init__(self, graphs: GraphSet, batch_size: int = 1) -> None:
         self._graphs = graphs
@@ -48,6 +49,11 @@ class Task(ABC, Generic[Item, Result]):
         with self._graphs.recording() as given:
             self.raw_outputs(item)
         return given
+
+    def warm_up(self) -> None:
+        """Makes the choices and the programs that wait for a first item, where an example can be made up."""
+        with contextlib.suppress(InputError):
+            self.batch_predict([self.example()], errors="return")
 
     def batch_predict(self, items: Iterable[Item], *, errors: str = "raise") -> list[Any]:
         """A result for each item. With `errors="return"`, a bad item's error stands in its place."""

@@ -1,0 +1,97 @@
+"""Weights in fewer bits, rounded in blocks along each row, with standard operators to read them."""
+
+from dataclasses import dataclass
+
+import ml_dtypes
+import numpy as np
+import onnx
+
+from ultra_infer.core.node import Node
+from ultra_infer.core.tensor import Array
+from ultra_infer.graph.builder import GraphBuilder
+
+_BLOCKS = {"int8": (64, 32, 16), "int4": (32, 16)}
+"""The first that divides a row is used."""
+_MIDDLE = 128
+_ROWS_AT_ONCE = 256
+
+
+class Matrix:
+    """Weights of [outputs, inputs], written at once in `precision`."""
+
+    def __init__(self, g: GraphBuilder, values: Array, precision: str) -> None:
+        self._g, self._precision, self._width = g, precision, values.shape[1]
+        self._block = 0
+        if precision in _BLOCKS:
+            self._block = next((size for size in _BLOCKS[precision] if self._width % size == 0), self._width)
+            parts = _quantise(values, self._block, precision)
+            self._names = [g.weight(name, part) for name, part in zip(("weight", "scale", "zero"), parts, strict=True)]
+        else:
+            self._names = [g.weight("weight", values.astype(np.float16) if precision == "fp16" else values)]
+
+    def project(self, x: str) -> str:
+        g, weight = self._g, self._names[0]
+        if self._block:
+            weight = g.op("DequantizeLinear", *self._names, axis=1, block_size=self._block)
+        elif self._precision == "fp16":
+            weight = g.op("Cast", weight, to=onnx.TensorProto.FLOAT)
+        return g.op("MatMul", x, g.op("Transpose", weight, perm=[1, 0]))
+
+    def look_up(self, ids: str) -> str:
+        """The rows of [batch, tokens]. Only those are widened. Not for int4, which Gather does not take."""
+        g, rows = self._g, self._g.op("Gather", self._names[0], ids)
+        if self._precision == "fp32":
+            return rows
+        rows = g.op("Cast", rows, to=onnx.TensorProto.FLOAT)
+        if not self._block:
+            return rows
+        blocks = g.op("Reshape", g.op("Sub", rows, float(_MIDDLE)), [0, 0, self._width // self._block, self._block])
+        scaled = g.op("Mul", blocks, g.op("Unsqueeze", g.op("Gather", self._names[1], ids), [3]))
+        return g.op("Reshape", scaled, [0, 0, self._width])
+
+
+def _quantise(values: Array, block: int, precision: str) -> tuple[Array, Array, Array]:
+    """int8 is symmetric around the middle of a byte. int4 has too few steps for that, and gets zero points."""
+    blocks = values.reshape(len(values), -1, block)
+    steps, scales = np.empty(blocks.shape, np.uint8), np.empty(blocks.shape[:2], np.float32)
+    zeros = np.full(scales.shape, _MIDDLE, np.uint8)
+    for start in range(0, len(blocks), _ROWS_AT_ONCE):  # The temporaries stay in the CPU's cache.
+        rows = slice(start, start + _ROWS_AT_ONCE)
+        low, high = blocks[rows].min(2, initial=0), blocks[rows].max(2, initial=0)
+        scale = np.maximum(high, -low) / 127 if precision == "int8" else (high - low) / 15
+        scales[rows] = scale = np.where(scale > 0, scale, np.float32(1))
+        if precision == "int4":
+            zeros[rows] = np.rint(-low / scale)
+        rounded = np.rint(blocks[rows] / scale[..., None]) + zeros[rows, :, None]
+        steps[rows] = rounded if precision == "int8" else rounded.clip(0, 15)
+    dtype = np.uint8 if precision == "int8" else ml_dtypes.uint4
+    return steps.reshape(values.shape).view(dtype), scales, zeros.view(dtype)
+
+
+@dataclass(frozen=True)
+class QuantisedProjection:
+    """A MatMul by the transpose of stored weights of [outputs, inputs], in blocks along the inputs."""
+
+    weight: str
+    scale: str
+    zero: str
+    shape: tuple[int, ...]
+    bits: int
+    block: int
+    centred: bool
+    """Every zero point is the middle of the range."""
+
+
+def quantised_projection(node: Node) -> QuantisedProjection | None:
+    turn = node.producer(1) if node.op_type == "MatMul" else None
+    read = turn.producer(0) if turn and turn.op_type == "Transpose" and turn.attribute("perm", []) == [1, 0] else None
+    if read is None or read.op_type != "DequantizeLinear" or read.attribute("axis", 1) != 1:
+        return None
+    kind, block = read.stored_type(0), read.attribute("block_size", 0)
+    bits = {onnx.TensorProto.UINT8: 8, onnx.TensorProto.UINT4: 4}.get(kind or 0)  # type: ignore[call-overload]
+    if not (bits and block and read.stored_type(1) == onnx.TensorProto.FLOAT and read.stored_type(2) == kind):
+        return None
+    shape = read.shape(0) or ()
+    centred = bits == 8 and bool(np.all(read.constant(2) == _MIDDLE))
+    weight, scale, zero = read.proto.input
+    return None if shape[1] % block else QuantisedProjection(weight, scale, zero, shape, bits, block, centred)

@@ -1,0 +1,1 @@
+"""Generating text: prompts, sessions and sampling around a decoder."""

@@ -1,0 +1,171 @@
+"""The task of a language model, or of one that also sees."""
+
+import dataclasses
+import threading
+from collections.abc import Generator, Mapping
+from typing import Any
+
+import numpy as np
+from pydantic import Field
+
+from ultra_infer.core.errors import InputError
+from ultra_infer.core.tensor import Array
+from ultra_infer.models.decoder import DECODER
+from ultra_infer.runtime.task import Task
+from ultra_infer.text.config import GenerationConfig, GenerationFields
+from ultra_infer.text.images import LONGEST_SIDE
+from ultra_infer.text.prompts import Prompt
+from ultra_infer.text.results import Generation
+from ultra_infer.text.sequence import CHUNK, TokenSequence
+from ultra_infer.text.session import Session, Shared
+from ultra_infer.text.stream import OnStats, OnToken, Stream
+from ultra_infer.vision.image import ChannelOrder
+
+VISION = "vision"
+_KEPT_SESSIONS = 4
+
+
+class GenerateOptions(GenerationFields):
+    image_size: int | None = Field(None, ge=1, le=LONGEST_SIDE)
+    """The longer side that a picture is scaled to before it is cut into tiles."""
+    image_splitting: bool | None = None
+    channel_order: ChannelOrder = "bgr"
+
+
+class TextGenerator(Task[Any, Generation]):
+    """`predict` and `stream` apply the chat template, and reuse the cache of a recent call with the same start."""
+
+    task = "generate"
+    takes = "prompt"
+    batch_size = 1
+
+    def __init__(self, shared: Shared) -> None:
+        self._shared, self._lock = shared, threading.Lock()
+        self._idle: list[Session] = []
+
+    def load(self) -> None:
+        """Compiles the decoder now, rather than at first use. A second call does nothing."""
+        self._shared.decoder.runtime()
+
+    def is_loaded(self) -> bool:
+        return self._shared.decoder.is_loaded
+
+    def session(self) -> Session:
+        return Session(self._shared)
+
+    def predict(
+        self,
+        prompt: Any,
+        /,
+        config: GenerationConfig | None = None,
+        *,
+        on_token: OnToken = None,
+        on_stats: OnStats = None,
+    ) -> Generation:
+        """`prompt` is a text, a list of texts and images, or chat messages."""
+        stream = self.stream(prompt, config)
+        return stream.finish(on_token, None if self._shared.resolve(config).warming else on_stats)
+
+    def stream(self, prompt: Any, /, config: GenerationConfig | None = None) -> Stream:
+        prepared = self._shared.prompter.of_chat(prompt)
+        with self._lock:
+            session = max(self._idle, key=lambda one: one._sequence.shared_with(prepared.tokens), default=None)
+            self._idle = [one for one in self._idle if one is not session]
+        session = session or self.session()
+        try:
+            inner = session._begin(prepared, config, replace=True)
+        except BaseException:
+            self._keep(session)
+            raise
+
+        def pieces() -> Generator[str, None, Generation]:
+            try:
+                yield from inner
+            finally:
+                self._keep(session)
+            assert inner.result is not None
+            return inner.result
+
+        return Stream(pieces(), session._stop)
+
+    def batch_predict(self, items: Any, config: GenerationConfig | None = None, *, errors: str = "raise") -> list[Any]:
+        """Each as if it were run alone."""
+        if isinstance(items, list | tuple) and any(isinstance(item, Mapping) for item in items):
+            raise InputError("batch_predict takes a list of prompts, and this is one conversation. Use predict.")
+        configured = TextGenerator(dataclasses.replace(self._shared, defaults=self._shared.resolve(config)))
+        return Task.batch_predict(configured, items, errors=errors)
+
+    def tokenize(self, text: str) -> list[int]:
+        """The text as it is, as `prefill` would read it at a session's start."""
+        return self._shared.prompter.of_inputs([text], at_start=True).tokens
+
+    def logits(self, token_ids: Any) -> Array:
+        """[tokens, vocabulary]: each row scores the token after its own."""
+        return self._logits(Prompt(self._shared.prompter.token_ids(token_ids)))
+
+    def example(self) -> Any:
+        return "Describe the water cycle, from the sea to the clouds and back, in a few plain sentences."
+
+    def raw_outputs(self, prompt: Any, /) -> list[Array]:
+        return [self._logits(self._shared.prompter.of_chat(prompt))]
+
+    def graph_inputs(self, prompt: Any, /) -> dict[str, Mapping[str, Any]]:
+        decoder, images, prepared = (
+            self._shared.decoder,
+            self._shared.prompter.images,
+            self._shared.prompter.of_chat(prompt),
+        )
+        (sequence := TokenSequence(decoder, images)).extend(prepared)
+        given: dict[str, Mapping[str, Any]] = {
+            DECODER: sequence.inputs(prepared.tokens, 0, 0) | decoder.empty_state(len(prepared.tokens))
+        }
+        if images and prepared.tiles:
+            given[VISION] = images.inputs(next(iter(prepared.tiles.values())))
+        return given
+
+    def warm_up(self) -> None:
+        self.predict(self.example(), GenerationConfig(max_new_tokens=2, warming=True))
+        if images := self._shared.prompter.images:
+            images.runtime()
+
+    @property
+    def backend_name(self) -> str:
+        return self._shared.decoder.runtime().backend_name
+
+    @property
+    def context(self) -> int:
+        """The most tokens that a session can hold."""
+        return self._shared.prompter.context
+
+    @property
+    def device(self) -> str:
+        return self._shared.decoder.device
+
+    @property
+    def precision(self) -> str:
+        return self._shared.decoder.runtime().precision
+
+    def close(self) -> None:
+        self._idle.clear()
+        self._shared.decoder.close()
+        if images := self._shared.prompter.images:
+            images.close()
+
+    def __repr__(self) -> str:
+        return super().__repr__() if self.is_loaded() else "<generate task, not loaded>"
+
+    def _keep(self, session: Session) -> None:
+        with self._lock:
+            self._idle = [*self._idle, session][-_KEPT_SESSIONS:]
+
+    def _logits(self, prompt: Prompt) -> Array:
+        tokens, context = prompt.tokens, self._shared.prompter.context
+        if not 0 < len(tokens) <= context:
+            raise InputError(f"logits needs from 1 to {context} tokens, the context's length; got {len(tokens)}")
+        (sequence := TokenSequence(self._shared.decoder, self._shared.prompter.images)).extend(prompt)
+        try:
+            sequence.catch_up(0)
+            chunks = (tokens[start : start + CHUNK] for start in range(0, len(tokens), CHUNK))
+            return np.concatenate([sequence.step(chunk, ["logits"])[0][0] for chunk in chunks], dtype=np.float32)
+        finally:
+            sequence.close()

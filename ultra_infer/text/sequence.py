@@ -1,0 +1,81 @@
+"""A run of tokens and its cache, which may lag behind: what it lacks is fed before the next step."""
+
+import threading
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from ultra_infer.core.tensor import Array
+from ultra_infer.text.decoder import Cache, Decoder
+from ultra_infer.text.images import ImageEncoder, Tile
+from ultra_infer.text.prompts import Prompt
+
+CHUNK = 256
+"""Tokens in one step of a prefill. Attention's memory grows with it, and a stop is heard between steps."""
+
+
+class TokenSequence:
+    def __init__(self, decoder: Decoder, images: ImageEncoder | None) -> None:
+        self.tokens: list[int] = []
+        self._decoder, self._images, self._cache = decoder, images, Cache(decoder)
+        self._tiles: dict[int, Tile] = {}
+
+    def extend(self, prompt: Prompt) -> None:
+        self._cache.truncate(len(self.tokens))  # It may still hold a draft.
+        self._tiles = prompt.tiles | self._tiles
+        self.tokens += prompt.tokens
+
+    def truncate(self, length: int) -> None:
+        self._cache.truncate(length)
+        gone = self.tokens[length:]
+        del self.tokens[length:]
+        if self._tiles and min(gone, default=0) < 0:
+            self._tiles = {token: self._tiles[token] for token in self.tokens if token < 0}
+
+    def shared_with(self, tokens: Sequence[int]) -> int:
+        pairs = zip(self.tokens, tokens, strict=False)
+        return next(
+            (index for index, (one, other) in enumerate(pairs) if one != other), min(len(self.tokens), len(tokens))
+        )
+
+    def cached(self) -> int:
+        return self._cache.open()
+
+    def catch_up(self, end: int, stop: threading.Event | None = None) -> bool:
+        """Has the cache hold exactly the first `end` tokens. False if it was stopped first."""
+        self._cache.open()
+        self._cache.truncate(end)
+        while (start := self._cache.length()) < end:
+            tokens = self.tokens[start : min(start + CHUNK, end)]
+            if not self._encode_tiles(tokens, stop):
+                return False
+            self._cache.step(self.inputs(tokens, start, len(tokens) - 1), [])
+        return True
+
+    def step(
+        self, tokens: Sequence[int], fetch: Sequence[str], settings: Mapping[str, Array] | None = None
+    ) -> list[Array]:
+        """Feeds tokens after those in the cache, with logits for each."""
+        self._encode_tiles(tokens, None)
+        return self._cache.step(self.inputs(tokens, self._cache.length(), 0), fetch, settings)
+
+    def inputs(self, tokens: Sequence[int], past: int, first_logit: int) -> dict[str, Array]:
+        rows = None
+        for index, token in enumerate(tokens if self._images and min(tokens) < 0 else ()):
+            if token < 0 and self._images:
+                row = self._images.rows(tile := self._tiles[token])[tile.ids.index(token)]
+                rows = np.zeros((len(tokens), len(row)), np.float32) if rows is None else rows
+                rows[index] = row
+        return self._decoder.feed(tokens, past, first_logit, rows)
+
+    def close(self) -> None:
+        self.tokens, self._tiles = [], {}
+        self._cache.close()
+
+    def _encode_tiles(self, tokens: Sequence[int], stop: threading.Event | None) -> bool:
+        for token in tokens:
+            if stop and stop.is_set():
+                return False
+            if token < 0 and self._images:
+                self._images.rows(self._tiles[token])
+        return True
