@@ -23,7 +23,8 @@ lint: .venv-dev/installed
 	.venv-dev/bin/mypy
 	.venv-dev/bin/lint-imports
 
-bench: .venv-live/installed
+bench: .venv-live/installed .venv-peers/installed
+	.venv-peers/bin/python -m pip uninstall --quiet --yes torchvision  # It is not needed, and breaks beside this torch.
 	.venv-live/bin/python benchmarks/all.py
 
 matrix: .venv-dev/installed
@@ -32,6 +33,7 @@ matrix: .venv-dev/installed
 .venv/installed: REQUIREMENTS = -e .
 .venv-dev/installed: REQUIREMENTS = -e '.[dev]'
 .venv-live/installed: REQUIREMENTS = -e '.[dev]' -r tests/requirements-live.txt
+.venv-peers/installed: REQUIREMENTS = -r benchmarks/requirements-peers.txt
 .venv-live/installed: tests/requirements-live.txt
 
 # Two versions of one package, so each gets a folder of its own.

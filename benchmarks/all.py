@@ -10,5 +10,5 @@ from ultra_infer.core.machine import cpu_name
 if __name__ == "__main__":
     engines = ", ".join(f"{name} {version(name)}" for name in ("onnxruntime", "openvino"))
     print(f"{cpu_name()}, {THREADS} threads, {engines}. Each figure is a median, with its quartiles.")
-    for name in sys.argv[1:] or ("overhead", "classify", "rules"):
+    for name in sys.argv[1:] or ("overhead", "classify", "rules", "generate"):
         importlib.import_module(name).main()

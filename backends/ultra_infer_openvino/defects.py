@@ -220,6 +220,11 @@ DEFECTS = (
         "it crashes on a tensor that is always empty",
         when=lambda node: 0 in (node.shape(int(node.op_type == "Gather")) or ()),
     ),
+    ui.Defect(
+        "Shape Unsqueeze",
+        "it reads a stored empty vector as a scalar",
+        when=lambda node: node.stored_type(0) and (stored := node.constant(0)) is not None and stored.shape == (0,),
+    ),
     # Ties
     ui.Defect(
         "TopK",

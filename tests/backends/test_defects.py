@@ -24,6 +24,11 @@ def with_constant(operator, value, x, expected, kind="int64"):
 
 
 WITNESSES = {
+    "it reads a stored empty": own(
+        "g (int64[1] x) => (int64[?] y) { e = Constant<value = int64[0] {}>()  s = Shape(e)  y = Concat<axis = 0>(s, x) }",
+        np.int64([5]),
+        np.int64([0, 5]),
+    ),
     "it wraps around a float": own(
         "g (float[2] x) => (int4[2] y) { y = Cast<to = 22>(x) }", np.float32([9, 1]), np.array([0, 1], "int4"), 25
     ),

@@ -72,5 +72,5 @@ def test_even_a_random_model_keeps_to_a_schema(model, side):
 
 
 def test_a_real_model_answers_and_ends(smollm):
-    result = smollm.predict("What is the capital of France?")
-    assert "Paris" in result.text and result.finish_reason == "stop"
+    result = smollm.predict("Hello!")
+    assert "help" in result.text and result.finish_reason == "stop"

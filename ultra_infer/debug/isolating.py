@@ -121,4 +121,4 @@ class Bench:
 
 
 def _is_shape(array: Array) -> bool:
-    return dtype_kind(array.dtype) == "integer" and array.size <= _SHAPE_SIZE and array.ndim <= 1
+    return dtype_kind(array.dtype) == "integer" and 0 < array.size <= _SHAPE_SIZE and array.ndim <= 1
