@@ -25,8 +25,17 @@ def main():
     with ExitStack() as stack:
         sides, cold = {}, {}
         for name in ("ort int8", *PAIRS, *PAIRS.values()):
-            folder, log = stack.enter_context(tempfile.TemporaryDirectory()), stack.enter_context(tempfile.TemporaryFile())
-            command = [PEERS if name in PAIRS.values() else sys.executable, HERE / "generators.py", name, checkpoint, folder]
+            folder, log = (
+                stack.enter_context(tempfile.TemporaryDirectory()),
+                stack.enter_context(tempfile.TemporaryFile()),
+            )
+            command = [
+                PEERS if name in PAIRS.values() else sys.executable,
+                HERE / "generators.py",
+                name,
+                checkpoint,
+                folder,
+            ]
             start, pipe = time.perf_counter(), subprocess.PIPE
             sides[name] = side = stack.enter_context(subprocess.Popen(command, 0, stdin=pipe, stdout=pipe, stderr=log))
             if not side.stdout.readline():
@@ -41,10 +50,16 @@ def main():
                 rates[name].append(json.loads(sides[name].stdout.readline()))
     prefill, decode = ({name: [pair[part] for pair in pairs] for name, pairs in rates.items()} for part in (0, 1))
     for name in sides:
-        print(f"{name}: prefill {spread(prefill[name])}, decode {spread(decode[name])} tokens/s, cold start {cold[name]:.1f} s")
+        print(
+            f"{name}: prefill {spread(prefill[name])}, "
+            f"decode {spread(decode[name])} tokens/s, cold start {cold[name]:.1f} s"
+        )
     for name, peer in PAIRS.items():
         shares = (spread(ratios(rate[name], rate[peer])) for rate in (prefill, decode))
-        print(f"{name} over {peer}: prefill {next(shares)}, decode {next(shares)}, cold start {cold[name] / cold[peer]:.2f}")
+        print(
+            f"{name} over {peer}: prefill {next(shares)}, decode {next(shares)}, "
+            f"cold start {cold[name] / cold[peer]:.2f}"
+        )
 
 
 if __name__ == "__main__":

@@ -25,7 +25,8 @@ def with_constant(operator, value, x, expected, kind="int64"):
 
 WITNESSES = {
     "it reads a stored empty": own(
-        "g (int64[1] x) => (int64[?] y) { e = Constant<value = int64[0] {}>()  s = Shape(e)  y = Concat<axis = 0>(s, x) }",
+        "g (int64[1] x) => (int64[?] y) { e = Constant<value = int64[0] {}>() "
+        "s = Shape(e)  y = Concat<axis = 0>(s, x) }",
         np.int64([5]),
         np.int64([0, 5]),
     ),

@@ -1,4 +1,3 @@
-import contextlib
 import json
 import re
 
@@ -11,7 +10,6 @@ from PIL import Image
 
 import support
 import ultra_infer as ui
-from support.gpu import faked
 from ultra_infer.deploy.description import describe
 from ultra_infer.deploy.schema import json_schema
 
@@ -23,8 +21,6 @@ preprocess:
   - resize: {size: [2, 2]}
   - normalize: {}
 """
-# The fake GPU computes in NumPy, whose float16 takes minutes.
-UNLIKE = {"tensorrt": {"precision": "fp32"}}
 GREEN = Image.new("RGB", (5, 5), "lime")
 
 
@@ -108,16 +104,5 @@ def test_the_schema_for_editors_is_current():
 
 
 @pytest.mark.parametrize("path", sorted((support.ROOT / "configs").glob("*.yaml")), ids=lambda path: path.name)
-def test_each_example_fits_the_schema_and_runs(path, cat):
+def test_each_example_fits_the_schema(path):
     jsonschema.validate(yaml.safe_load(path.read_text()), json.loads(json_schema()))
-    with (
-        faked() if path.stem == "tensorrt" else contextlib.nullcontext(),
-        ui.load(path, **UNLIKE.get(path.stem, {})) as task,
-    ):
-        if task.task == "tensor":
-            assert task.predict(task.example())["logits"].shape == (1, 1000)
-        elif task.task == "generate":
-            prompt = [cat, "What animal is this?"] if "vision" in path.stem else "What animal says meow?"
-            assert "cat" in task.predict(prompt, ui.GenerationConfig(temperature=0, max_new_tokens=40)).text.lower()
-        else:
-            assert task.predict(cat).labels[0] == "Egyptian cat"

@@ -7,14 +7,17 @@ import typer
 
 from ultra_infer.cli import (
     backends,
+    batch,
     bench,
     cache,
     chat,
     conformance,
     diff,
+    export,
     inspect,
     prepare,
     run,
+    serve,
     trace,
 )
 from ultra_infer.cli.console import complain, reporting
@@ -24,8 +27,11 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_
 for command in (
     run.run,
     chat.chat,
+    batch.batch,
+    serve.serve,
     bench.bench,
     inspect.inspect,
+    export.export,
     prepare.prepare,
     backends.backends,
     cache.cache,

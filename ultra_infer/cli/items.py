@@ -24,6 +24,8 @@ def read_items(takes: str, arguments: Sequence[str]) -> list[Item]:
     """`takes` is the task's kind of item. A folder stands for the files of that kind in it."""
     if takes == "prompt":
         return [Item(" ".join(arguments), _prompt(arguments), "answer")]
+    if takes == "text":
+        return [Item(text, text, f"text-{index}") for index, text in enumerate(arguments or [""], 1)]
     paths: list[Path] = []
     for path in map(Path, arguments):
         if not path.is_dir():

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from PIL import Image
 
 from ultra_infer.cli.items import Item
 from ultra_infer.core.arrays import write_arrays
@@ -15,7 +16,16 @@ from ultra_infer.core.files import replacing
 _PICTURES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".tif", ".tiff")
 
 
+def as_dict(result: Any) -> dict[str, Any]:
+    if isinstance(result, Image.Image):
+        return {"width": result.width, "height": result.height}
+    return {"embedding": result.tolist()} if isinstance(result, np.ndarray) else dict(result.to_dict())
+
+
 def as_lines(result: Any) -> str:
+    if isinstance(result, Image.Image):
+        return f"a picture of {result.width} by {result.height}"
+    result = {"embedding": result} if isinstance(result, np.ndarray) else result
     if not isinstance(result, Mapping):
         return str(result)
     return "\n".join(
@@ -51,8 +61,8 @@ def output_paths(output: Path, items: Sequence[Item], pictures: bool) -> list[Pa
 
 
 def save(result: Any, item: Item, path: Path) -> None:
-    if isinstance(result, Mapping):
-        write_arrays(path, result)
+    if isinstance(result, Mapping | np.ndarray):
+        write_arrays(path, result if isinstance(result, Mapping) else {"embedding": result})
         return
     with replacing(path) as scratch:
-        result.draw(item.value).save(scratch)
+        (result if isinstance(result, Image.Image) else result.draw(item.value)).save(scratch)

@@ -1,5 +1,6 @@
 """`ultra-infer run`."""
 
+import contextlib
 import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -17,7 +18,9 @@ if TYPE_CHECKING:
 
 def run(
     source: flags.Source,
-    inputs: Annotated[list[str], typer.Argument(help="Images, folders, .npz files or a prompt.", metavar="INPUT...")],
+    inputs: Annotated[
+        list[str] | None, typer.Argument(help="Images, folders, .npz files, texts or a prompt.", metavar="INPUT...")
+    ] = None,
     output: Annotated[Path | None, typer.Option(help="A file or a folder for the results.")] = None,
     backend: flags.Backend = None,
     device: flags.Device = None,
@@ -32,6 +35,7 @@ def run(
     """Run a model on inputs, on the fastest backend unless one is named."""
     from ultra_infer.cli import results
     from ultra_infer.cli.items import read_items
+    from ultra_infer.core.arrays import write_arrays
     from ultra_infer.deploy.loading import open_task
 
     start = time.perf_counter()
@@ -40,14 +44,24 @@ def run(
     failed = False
     with open_task(description) as task:
         loaded = time.perf_counter()
-        items = read_items(task.takes, inputs)
+        if task.task == "diffuse" and not output:
+            raise ConfigError("this model makes a picture. Say where it goes, as in --output picture.png")
+        if not inputs and task.task != "diffuse":
+            raise ConfigError(f"the {task.task} task needs an INPUT")
+        items = read_items(task.takes, inputs or [])
         if task.takes == "prompt":
             _generate(task, items[0], output, as_json)
             return
-        paths = results.output_paths(output, items, pictures=task.takes != "arrays") if output else None
-        for first in range(0, len(items), task.batch_size):
-            batch = items[first : first + task.batch_size]
-            answers = task.batch_predict([item.value for item in batch], errors="return")
+        paths = results.output_paths(output, items, task.takes == "image" or task.task == "diffuse") if output else None
+        dumping = paths and description.settings.dumps
+        # Several batches at a time, so that the next one is decoded meanwhile.
+        step = 1 if dumping or task.task == "diffuse" else task.batch_size * 4
+        for first in range(0, len(items), step):
+            batch = items[first : first + step]
+            with task.dumping() if dumping else contextlib.nullcontext({}) as dumps:
+                answers = task.batch_predict([item.value for item in batch], errors="return")
+            if paths and dumps:
+                write_arrays(paths[first].with_suffix(".dumps.npz"), dumps)
             for index, (item, result) in enumerate(zip(batch, answers, strict=True), first):
                 if isinstance(result, Exception):
                     failed, cause = True, str(result.__cause__)
@@ -55,7 +69,7 @@ def run(
                     continue
                 if as_json:
                     how = {"backend": task.backend_name, "precision": task.precision}
-                    say_json({"input": item.name, **how, **result.to_dict()})
+                    say_json({"input": item.name, **how, **results.as_dict(result)})
                 else:
                     say(f"{item.name}\n" * (len(items) > 1) + results.as_lines(result))
                 if paths:

@@ -8,6 +8,12 @@ from pathlib import Path
 
 import psutil
 
+_MEMORY_FILES = {
+    "": ("memory.max", "memory.current", "inactive_file"),
+    "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+}
+"""By controller, for cgroups 2 and 1: the limit, the use, and the part that can be dropped."""
+
 
 def usable_cores() -> int:
     """Physical cores, less any that the CPU affinity or a container's quota withholds."""
@@ -26,3 +32,22 @@ def cpu_name() -> str:
             if line.startswith("model name"):
                 return line.partition(":")[2].strip()
     return platform.processor() or platform.machine()
+
+
+def available_memory(root: Path = Path("/")) -> int:
+    """The bytes that could still be taken: the machine's, or fewer under the limit of a cgroup or of one above it."""
+    room = [int(psutil.virtual_memory().available)]
+    with contextlib.suppress(OSError):
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            _, controllers, place = line.split(":", 2)
+            if controllers in _MEMORY_FILES:
+                mount, group = root / "sys/fs/cgroup" / controllers, Path(place.lstrip("/"))
+                for folder in (group, *group.parents):
+                    with contextlib.suppress(OSError, ValueError):
+                        room.append(_room_in(mount / folder, *_MEMORY_FILES[controllers]))
+    return max(min(room), 0)
+
+
+def _room_in(group: Path, limit: str, usage: str, droppable: str) -> int:
+    counts = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
+    return int((group / limit).read_text()) - int((group / usage).read_text()) + int(counts.get(droppable, 0))

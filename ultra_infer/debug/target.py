@@ -137,7 +137,7 @@ def find_graph(
     if role not in plan.graphs:
         raise ConfigError(f"there is no graph {role!r}. {suggest(role, plan.graphs)}")
     is_path = isinstance(item, str | os.PathLike)
-    if is_path and (plan.task == "tensor" or os.fspath(item).lower().endswith(".npz")):
+    if is_path and (plan.task in ("tensor", "chain") or os.fspath(item).lower().endswith(".npz")):
         item = read_arrays(Path(item))
     if not isinstance(item, Mapping):
         with warnings.catch_warnings(action="ignore", category=AccuracyWarning), load(source, **overrides) as task:

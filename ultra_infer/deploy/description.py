@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ from ultra_infer.deploy.schema import TEXT_KEYS, Deployment
 from ultra_infer.deploy.yaml_file import Document, read_yaml
 
 FOLDER_FILE = "deploy.yaml"
-_MERGED = ("options", "backend_options", "graphs", "shapes")
+_MERGED = ("options", "backend_options", "graphs", "shapes", "prefetch", "serve")
 """An override of one of these changes the keys that it names, and keeps the file's others."""
 
 
@@ -22,6 +22,8 @@ class Description:
     settings: Deployment
     document: Document | None
     overrides: Mapping[str, Any]
+    directory: Path = field(default_factory=Path.cwd)
+    """The working folder at the time, so that it means the same in another process."""
 
     @property
     def name(self) -> str:
@@ -36,7 +38,17 @@ class Description:
     def base(self, *key: str) -> Path:
         """What a path under `key` is relative to: the file's folder, or for an override the working one."""
         from_file = self.document and not _has(self.overrides, key)
-        return self.document.path.parent if self.document and from_file else Path()
+        return self.directory / self.document.path.parent if self.document and from_file else self.directory
+
+    def path(self, key: str) -> Path:
+        """The file that a top-level key names."""
+        return self.base(key) / Path(getattr(self.settings, key)).expanduser()
+
+    @property
+    def home(self) -> Path | None:
+        """The model folder whose own deployment file this is."""
+        own = self.document and self.document.path.name == FOLDER_FILE
+        return (self.directory / self.document.path).parent if self.document and own else None
 
     @contextmanager
     def blaming(self, *key: str) -> Iterator[None]:
@@ -59,7 +71,10 @@ def describe(source: str | os.PathLike[str], overrides: Mapping[str, Any]) -> De
     # A key with nothing after it is as good as absent, but a misspelt one is still reported.
     given = {key: value for key, value in values.items() if value is not None or key not in Deployment.model_fields}
     with _placing(document, overrides, ()):
-        return Description(parse_settings(Deployment, given), document, overrides)
+        settings = parse_settings(Deployment, given)
+        if settings.hpi_config:
+            settings = parse_settings(Deployment, settings.hpi_config.as_settings() | given)
+        return Description(settings, document, overrides)
 
 
 def _merge(old: object, new: object) -> object:

@@ -23,4 +23,5 @@ def open_task(description: Description, refresh: bool = False) -> Task[Any, Any]
     with description.blaming(), plan.opened:
         task: Task[Any, Any] = importlib.import_module(f"ultra_infer.deploy.tasks.{plan.task}").build(plan)
         plan.opened.pop_all()
+    task._recipe = (open_task, (description,))
     return task

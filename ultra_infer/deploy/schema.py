@@ -13,12 +13,28 @@ from ultra_infer.core.fastdeploy import BACKEND_ALIASES
 from ultra_infer.core.registry import canonical, names
 from ultra_infer.core.settings import StrictModel
 from ultra_infer.core.shapes import ShapeRange
-from ultra_infer.runtime.graph_set import RESIDENCIES
-from ultra_infer.vision.preprocess import Step
+from ultra_infer.deploy.paddlex import HpiConfig
+from ultra_infer.deploy.serve_settings import ServeSettings
+from ultra_infer.runtime.residency import RESIDENCIES, Prefetch
+from ultra_infer.runtime.signature import Expected
+from ultra_infer.vision.steps import Step
 
 VERSION = 1
-TASKS = ("tensor", "classify", "generate")
-TEXT_KEYS = ("name", "model", "revision", "labels")
+TASKS = ("tensor", "chain", "classify", "detect", "segment", "ocr", "embed", "generate", "diffuse")
+TEXT_KEYS = (
+    "name",
+    "model",
+    "revision",
+    "labels",
+    "sha256",
+    "inputs",
+    "outputs",
+    "dumps",
+    "host_tensors",
+    "prefix",
+    "negative_prompt",
+    "stop",
+)
 """Their values are text even where they look like a number."""
 
 
@@ -78,6 +94,10 @@ class GraphSettings(StrictModel):
     """ignore switches off the protection against an engine's known defects."""
 
 
+class RoleSettings(GraphSettings, Expected):
+    """One of `graphs`."""
+
+
 class Deployment(GraphSettings):
     """An ultra-infer deployment."""
 
@@ -87,12 +107,21 @@ class Deployment(GraphSettings):
     """What to call the deployment. Without it, the file's stem."""
     task: Annotated[str, AfterValidator(lambda v: choose("task", v, TASKS)), _any_case(*TASKS)] | None = None
     """Needed only where the model does not say."""
-    graphs: dict[str, GraphSettings] = Field(default_factory=dict)
+    graphs: dict[str, RoleSettings] = Field(default_factory=dict)
     """By role, in place of model."""
     residency: Annotated[
         str, AfterValidator(lambda v: choose("residency", v, RESIDENCIES)), _any_case(*RESIDENCIES)
     ] = "resident"
     """When graphs are loaded and released."""
+    prefetch: Prefetch = Prefetch()
+    program_cache: bool | list[str] = True
+    """Whose compiled programs are cached: all, none, or the roles that start with one of these."""
+    host_tensors: PathText | None = None
+    """A safetensors file, whose tensors serve as the inputs of those names."""
+    dumps: list[str] = Field(default_factory=list)
+    """Roles, or their inputs and outputs, to save beside the results."""
+    hpi_config: HpiConfig | None = None
+    """PaddleX's spelling of backend, threads, precision and shapes. Those keys win over it."""
     batch_size: int | None = Field(None, ge=1, le=4096)
     """How many items batch_predict runs at once."""
     preprocess: list[Step] | None = None
@@ -101,6 +130,8 @@ class Deployment(GraphSettings):
     """The class names in order: a list, or a file with one on each line."""
     options: dict[str, Any] = Field(default_factory=dict)
     """The task's own settings."""
+    serve: ServeSettings = ServeSettings()
+    """How the server queues and batches this deployment's requests."""
     rebuild: bool = True
     """With false, whatever `ultra-infer prepare` has not cached is an error, and nothing is downloaded."""
 

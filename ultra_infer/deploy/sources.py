@@ -1,15 +1,18 @@
 """What a `model` value refers to: its graphs, and the folder with its other files."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from ultra_infer.core import registry
 from ultra_infer.core.cache import Cache
 from ultra_infer.core.errors import ModelError, UnsupportedError
 from ultra_infer.core.model_file import check_model_file
 from ultra_infer.core.settings import SettingError
-from ultra_infer.models import conversion
-from ultra_infer.models.folder import ModelFolder
+from ultra_infer.deploy import paddlex, ultralytics
+from ultra_infer.models import conversion, exporter
+from ultra_infer.models.folder import PIPELINE_FILE, ModelFolder
 from ultra_infer.models.hub import HubFolder, is_hub_id
 from ultra_infer.runtime.task import MAIN
 
@@ -21,7 +24,19 @@ _USUAL_NAMES = (
     "inference.onnx",
     "openvino_model.xml",
 )
-_TASK_BY_HEAD = {"ForImageClassification": "classify", "ForCausalLM": "generate", "LMHeadModel": "generate"}
+_TASK_BY_HEAD = {
+    "ForImageClassification": "classify",
+    "ForCausalLM": "generate",
+    "LMHeadModel": "generate",
+    "ForObjectDetection": "detect",
+    "ForSemanticSegmentation": "segment",
+}
+_NOT_ENCODERS = ("HeadModel", "CLIPModel", "SiglipModel", "DecoderModel")
+_PIPELINE = {
+    "text_encoder": "text_encoder/model.onnx",
+    "denoiser": "unet/model.onnx",
+    "decoder": "vae_decoder/model.onnx",
+}
 _OTHER_FILES = (".pt", ".pth", ".pdmodel", ".safetensors", ".gguf", ".tflite", ".om", ".engine", ".trt")
 
 
@@ -36,12 +51,20 @@ class Source:
     """The task, where the model says."""
     weights_only: bool = False
     """Whether `precision` has chosen how its weights are stored."""
+    defaults: Mapping[str, Any] = field(default_factory=dict)
+    """What a model folder's own deployment file states."""
+
+
+def local_path(model: str, base: Path) -> Path | None:
+    """None for a hub id. What exists on the disk comes first."""
+    path = (base / Path(model).expanduser()).absolute()
+    on_hub = not path.exists() and is_hub_id(model) and path.suffix.lower() not in (*registry.formats(), *_OTHER_FILES)
+    return None if on_hub else path
 
 
 def locate(model: str, base: Path, revision: str | None, cache: Cache, refresh: bool = False) -> Path | ModelFolder:
-    """A model file, or a folder here or on the hub. What exists on the disk comes first."""
-    path = (base / Path(model).expanduser()).absolute()
-    if not path.exists() and is_hub_id(model) and path.suffix.lower() not in (*registry.formats(), *_OTHER_FILES):
+    """A model file, or a folder here or on the hub."""
+    if (path := local_path(model, base)) is None:
         return HubFolder(model, revision, cache, refresh)
     if not path.exists():
         raise ModelError(f"{path} does not exist. A model is a file, a folder, or a hub id such as OWNER/NAME.")
@@ -51,17 +74,34 @@ def locate(model: str, base: Path, revision: str | None, cache: Cache, refresh: 
 
 
 def resolve(located: Path | ModelFolder, precision: str | None, cache: Cache) -> Source:
-    """Downloads and converts what is not cached."""
+    """Downloads, converts and exports what is not cached."""
     if isinstance(located, Path):
         check_model_file(located)
-        return Source({MAIN: located})
-    name = conversion.architecture_name(located)
+        return Source({MAIN: located}, task="detect" if ultralytics.is_detector(located) else None)
     if conversion.is_buildable(located):
-        architecture = conversion.ARCHITECTURES[str(name)]
+        architecture = conversion.ARCHITECTURES[str(conversion.architecture_name(located))]
         graphs = conversion.convert(located, precision, cache)
         return Source(graphs, located, architecture.task, bool(architecture.weight_precisions))
-    said = next((task for head, task in _TASK_BY_HEAD.items() if str(name).endswith(head)), None)
-    return Source({MAIN: located.graph_path(_model_file(located))}, located, said)
+    task = _task_of(located)
+    has_graph = any(Path(name).suffix.lower() in registry.formats() for name in located.files)
+    if not has_graph and task not in (None, "generate") and exporter.weights_of(located):
+        located = exporter.export(located, str(task), cache)
+    if task == "diffuse" and _PIPELINE["denoiser"] in located:
+        return Source({role: located.graph_path(n) for role, n in _PIPELINE.items() if n in located}, located, task)
+    path = located.graph_path(_model_file(located))
+    return Source({MAIN: path}, located, task or resolve(path, precision, cache).task)
+
+
+def _task_of(folder: ModelFolder) -> str | None:
+    if paddlex.FILE in folder:
+        return paddlex.ModelFile(folder.path(paddlex.FILE)).task
+    if PIPELINE_FILE in folder:
+        return "diffuse"
+    name = str(conversion.architecture_name(folder))
+    has_words = "tokenizer.json" in folder or "vocab.txt" in folder
+    if "modules.json" in folder or (has_words and name.endswith("Model") and not name.endswith(_NOT_ENCODERS)):
+        return "embed"
+    return next((task for head, task in _TASK_BY_HEAD.items() if name.endswith(head)), None)
 
 
 def _model_file(folder: ModelFolder) -> str:

@@ -16,3 +16,5 @@ class Architecture:
     """Raise it when `build` writes another graph, so that the cached ones are made again."""
     weight_precisions: tuple[str, ...] = ()
     """The precisions that `build` tells apart, the default first. Any other is left to the backend."""
+    fits: Callable[[ModelFolder], bool] = lambda folder: True
+    """Whether `build` knows this variant. Any other goes to the exporter."""

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from ultra_infer.core.cache import Cache
 from ultra_infer.core.errors import UnsupportedError
-from ultra_infer.models import decoder, idefics3, resnet, vit
+from ultra_infer.models import decoder, detr, idefics3, resnet, vit
 from ultra_infer.models.checkpoint import weight_files
 from ultra_infer.models.folder import ModelFolder
 
@@ -14,7 +14,7 @@ logger = logging.getLogger(__name__)
 
 ARCHITECTURES = {
     name: architecture
-    for module in (resnet, vit, decoder, idefics3)
+    for module in (resnet, vit, detr, decoder, idefics3)
     for name, architecture in module.ARCHITECTURES.items()
 }
 
@@ -25,7 +25,8 @@ def architecture_name(folder: ModelFolder) -> str | None:
 
 
 def is_buildable(folder: ModelFolder) -> bool:
-    return architecture_name(folder) in ARCHITECTURES and bool(weight_files(folder))
+    known = ARCHITECTURES.get(str(architecture_name(folder)))
+    return bool(known and known.fits(folder) and weight_files(folder))
 
 
 def why_not_buildable(folder: ModelFolder) -> UnsupportedError:

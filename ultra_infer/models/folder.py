@@ -9,6 +9,9 @@ from ultra_infer.core.cache import Cache
 from ultra_infer.core.errors import ModelError
 from ultra_infer.core.model_file import check_start
 
+PIPELINE_FILE = "model_index.json"
+_SIDE_FILES = (".json", ".jinja", "merges.txt", "vocab.txt", "inference.yml")
+
 
 class ModelFolder:
     """A folder on the disk. File names are relative to it, with forward slashes."""
@@ -23,6 +26,11 @@ class ModelFolder:
         paths = [*self.root.glob("*"), *self.root.glob("*/*")]
         names = (path.relative_to(self.root).as_posix() for path in paths if path.is_file())
         return sorted(name for name in names if not name.startswith(".") and "/." not in name)
+
+    @property
+    def side_files(self) -> list[str]:
+        """Its configs and its tokenizer."""
+        return [name for name in self.files if name.endswith(_SIDE_FILES)]
 
     def __contains__(self, name: str) -> bool:
         return name in self.files

@@ -4,6 +4,8 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Literal, TypeAlias
 
+import numpy as np
+
 from ultra_infer.graph import GraphBuilder
 from ultra_infer.models.checkpoint import Weights
 
@@ -22,8 +24,26 @@ def layer_norm(g: GraphBuilder, weights: Weights, name: str, x: str, size: int, 
         return g.op("LayerNormalization", x, scale, bias, axis=-1, epsilon=epsilon)
 
 
+def convolve(
+    g: GraphBuilder, weights: Weights, prefix: str, names: tuple[str, str], x: str, *sizes: int, then: Activation | None
+) -> str:
+    """With its batch normalisation folded in. `sizes` are the channels in and out, the kernel and the stride."""
+    (size_in, size_out, kernel, stride), (name, norm) = sizes, (prefix + name for name in names)
+    filters = weights.get(f"{name}.weight", size_out, size_in, kernel, kernel)
+    gain, shift, mean, variance = (
+        weights.get(f"{norm}.{part}", size_out).astype(np.float64)
+        for part in ("weight", "bias", "running_mean", "running_var")
+    )
+    scale = gain / np.sqrt(variance + 1e-5)
+    with g.scope(name.removesuffix(".convolution")):
+        weight = g.weight("weight", (filters * scale[:, None, None, None]).astype(np.float32))
+        bias = g.weight("bias", (shift - mean * scale).astype(np.float32))
+        x = g.op("Conv", x, weight, bias, kernel_shape=[kernel] * 2, strides=[stride] * 2, pads=[kernel // 2] * 4)
+        return activate(g, then, x) if then else x
+
+
 def self_attention(g: GraphBuilder, parts: Sequence[str], tokens: int, size: int, heads: int) -> str:
-    """`parts` are the query, the key and the value, each [batch, tokens, size]."""
+    """`parts` are the query, the key and the value, each [batch, tokens, size]. With 0, any number of tokens."""
     query, key, value = (
         g.op("Transpose", g.op("Reshape", part, [0, tokens, heads, size // heads]), perm=order)
         for part, order in zip(parts, ([0, 2, 1, 3], [0, 2, 3, 1], [0, 2, 1, 3]), strict=True)

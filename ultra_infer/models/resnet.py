@@ -13,9 +13,7 @@ from ultra_infer.models.architecture import Architecture
 from ultra_infer.models.checkpoint import Weights
 from ultra_infer.models.config import labels_of, parse_config
 from ultra_infer.models.folder import ModelFolder
-from ultra_infer.models.layers import Activation, activate, linear
-
-_BATCH_NORM_EPSILON = 1e-5
+from ultra_infer.models.layers import Activation, activate, convolve, linear
 
 
 class ResNetConfig(StrictModel):
@@ -83,26 +81,8 @@ class ResNet:
         stride: int,
         then: Activation | None = None,
     ) -> str:
-        """A convolution with its batch normalisation folded in."""
-        filters = self.weights.get(f"{name}.convolution.weight", size_out, size_in, kernel, kernel)
-        gain, shift, mean, variance = (
-            self.weights.get(f"{name}.normalization.{part}", size_out).astype(np.float64)
-            for part in ("weight", "bias", "running_mean", "running_var")
-        )
-        scale = gain / np.sqrt(variance + _BATCH_NORM_EPSILON)
-        with self.g.scope(name):
-            weight = self.g.weight("weight", (filters * scale[:, None, None, None]).astype(np.float32))
-            bias = self.g.weight("bias", (shift - mean * scale).astype(np.float32))
-            x = self.g.op(
-                "Conv",
-                x,
-                weight,
-                bias,
-                kernel_shape=[kernel] * 2,
-                strides=[stride] * 2,
-                pads=[kernel // 2] * 4,
-            )
-            return activate(self.g, then, x) if then else x
+        names = ("convolution", "normalization")
+        return convolve(self.g, self.weights, f"{name}.", names, x, size_in, size_out, kernel, stride, then=then)
 
 
 def build(folder: ModelFolder, output: Path, precision: str | None) -> None:

@@ -3,7 +3,8 @@
 import contextlib
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
@@ -27,7 +28,9 @@ class Task(ABC, Generic[Item, Result]):
     task: ClassVar[str]
     """Its name in a deployment file."""
     takes: ClassVar[str]
-    """What an item is: 'image', 'prompt' or 'arrays'."""
+    """What an item is: 'image', 'text', 'prompt' (texts and images, or a chat) or 'arrays'."""
+
+    _recipe: tuple[Any, ...] | None = None
 
     def __init__(self, graphs: GraphSet, batch_size: int = 1) -> None:
         self._graphs = graphs
@@ -46,9 +49,21 @@ class Task(ABC, Generic[Item, Result]):
 
     def graph_inputs(self, item: Item, /) -> dict[str, Mapping[str, Any]]:
         """By role, what each graph is first given for this item."""
-        with self._graphs.recording() as given:
-            self.raw_outputs(item)
+        return self._inputs_during(lambda: self.raw_outputs(item))
+
+    def _inputs_during(self, call: Callable[[], object]) -> dict[str, Mapping[str, Any]]:
+        given: dict[str, Mapping[str, Any]] = {}
+
+        def keep(role: str, inputs: Mapping[str, Any], outputs: object) -> None:
+            given.setdefault(role, inputs)
+
+        with self._graphs.observing(keep):
+            call()
         return given
+
+    def dumping(self) -> AbstractContextManager[dict[str, Array]]:
+        """Yields a dict that gets the tensors which the deployment's `dumps` name, as this thread makes them."""
+        return self._graphs.dumping()
 
     def warm_up(self) -> None:
         """Makes the choices and the programs that wait for a first item, where an example can be made up."""
@@ -107,6 +122,12 @@ class Task(ABC, Generic[Item, Result]):
     def __exit__(self, *error: object) -> None:
         self.close()
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """It pickles as its configuration, and loads again where it is unpickled."""
+        if self._recipe is None:
+            raise TypeError("only a task that came from `load` can be pickled")
+        return self._recipe
+
     def __repr__(self) -> str:
         return f"<{self.task} task on {self.backend_name}, {self.precision}>"
 
@@ -121,18 +142,20 @@ class TensorResult(dict[str, Array]):
 class TensorTask(Task[Mapping[str, Any], TensorResult]):
     task = "tensor"
     takes = "arrays"
+    _role: ClassVar[str | None] = MAIN
 
     def __init__(self, graphs: GraphSet, shapes: Mapping[str, ShapeRange]) -> None:
         super().__init__(graphs)
-        self._shapes = shapes
+        self._shapes, self._signature = shapes, graphs.signature(self._role)
 
     @property
     def inputs(self) -> list[TensorInfo]:
-        return self._graphs.runtime(MAIN).inputs
+        """Those that the host tensors do not hold."""
+        return [info for info in self._signature.inputs if info.name not in self._graphs.host_tensors]
 
     @property
     def outputs(self) -> list[TensorInfo]:
-        return self._graphs.runtime(MAIN).outputs
+        return list(self._signature.outputs)
 
     def predict(self, inputs: Mapping[str, Any], /) -> TensorResult:
         names = (info.name for info in self.outputs)
@@ -145,4 +168,11 @@ class TensorTask(Task[Mapping[str, Any], TensorResult]):
         return inputs
 
     def raw_outputs(self, inputs: Mapping[str, Any], /) -> list[Array]:
-        return self._graphs.run(MAIN, inputs)
+        return self._graphs.run(self._role, inputs)
+
+
+class ChainTask(TensorTask):
+    """Graphs in order, wired by their tensors' names."""
+
+    task = "chain"
+    _role = None

@@ -17,6 +17,7 @@ from ultra_infer.core.state import StateSpec, StateTensor
 from ultra_infer.core.tensor import Array
 from ultra_infer.models.decoder import FIRST_LOGIT, IMAGE_ROWS
 from ultra_infer.runtime.checked_state import CheckedState
+from ultra_infer.runtime.graph_set import GraphSet
 from ultra_infer.runtime.runtime import Runtime
 from ultra_infer.runtime.selection import candidates, check_model
 from ultra_infer.text.results import GpuMemory
@@ -32,7 +33,8 @@ _CACHE_SWITCH = "use_cache_branch"
 class Decoder:
     """Loads on first use. It loads once more if sampling moves into its graph, and each cache is then filled again."""
 
-    def __init__(self, option: RuntimeOption) -> None:
+    def __init__(self, graphs: GraphSet, role: str, option: RuntimeOption) -> None:
+        self._graphs, self._role = graphs, role
         self._option = option = option.snapshot()
         check_model(option)
         candidates(option)
@@ -59,7 +61,7 @@ class Decoder:
                 raise InferenceError("this model is closed")
             if self._runtime is None:
                 start = time.perf_counter()
-                self._runtime = Runtime(self._option, trial=self._trial)
+                self._runtime = self._graphs.take(self._role, self._trial)
                 self.load_seconds = time.perf_counter() - start
                 if (used := self._runtime.device_memory()) is not None:
                     self._memory = GpuMemory(self._runtime._loaded.memory_before, used, used)

@@ -11,9 +11,10 @@ from pydantic import Field
 from ultra_infer.core.errors import InputError
 from ultra_infer.core.tensor import Array
 from ultra_infer.models.decoder import DECODER
+from ultra_infer.runtime.graph_set import GraphSet
 from ultra_infer.runtime.task import Task
 from ultra_infer.text.config import GenerationConfig, GenerationFields
-from ultra_infer.text.images import LONGEST_SIDE
+from ultra_infer.text.images import LONGEST_SIDE, VISION
 from ultra_infer.text.prompts import Prompt
 from ultra_infer.text.results import Generation
 from ultra_infer.text.sequence import CHUNK, TokenSequence
@@ -21,7 +22,6 @@ from ultra_infer.text.session import Session, Shared
 from ultra_infer.text.stream import OnStats, OnToken, Stream
 from ultra_infer.vision.image import ChannelOrder
 
-VISION = "vision"
 _KEPT_SESSIONS = 4
 
 
@@ -37,9 +37,9 @@ class TextGenerator(Task[Any, Generation]):
 
     task = "generate"
     takes = "prompt"
-    batch_size = 1
 
-    def __init__(self, shared: Shared) -> None:
+    def __init__(self, graphs: GraphSet, shared: Shared) -> None:
+        super().__init__(graphs)
         self._shared, self._lock = shared, threading.Lock()
         self._idle: list[Session] = []
 
@@ -92,7 +92,9 @@ class TextGenerator(Task[Any, Generation]):
         """Each as if it were run alone."""
         if isinstance(items, list | tuple) and any(isinstance(item, Mapping) for item in items):
             raise InputError("batch_predict takes a list of prompts, and this is one conversation. Use predict.")
-        configured = TextGenerator(dataclasses.replace(self._shared, defaults=self._shared.resolve(config)))
+        configured = TextGenerator(
+            self._graphs, dataclasses.replace(self._shared, defaults=self._shared.resolve(config))
+        )
         return Task.batch_predict(configured, items, errors=errors)
 
     def tokenize(self, text: str) -> list[int]:
@@ -126,7 +128,7 @@ class TextGenerator(Task[Any, Generation]):
     def warm_up(self) -> None:
         self.predict(self.example(), GenerationConfig(max_new_tokens=2, warming=True))
         if images := self._shared.prompter.images:
-            images.runtime()
+            images.load()
 
     @property
     def backend_name(self) -> str:
@@ -148,8 +150,7 @@ class TextGenerator(Task[Any, Generation]):
     def close(self) -> None:
         self._idle.clear()
         self._shared.decoder.close()
-        if images := self._shared.prompter.images:
-            images.close()
+        super().close()
 
     def __repr__(self) -> str:
         return super().__repr__() if self.is_loaded() else "<generate task, not loaded>"

@@ -3,23 +3,23 @@
 import hashlib
 import math
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, Literal
 
 from PIL import Image
 from pydantic import Field
 
-from ultra_infer.core.errors import InferenceError
-from ultra_infer.core.option import RuntimeOption
 from ultra_infer.core.settings import StrictModel
 from ultra_infer.core.tensor import Array
 from ultra_infer.models.config import parse_config
 from ultra_infer.models.folder import ModelFolder
-from ultra_infer.runtime.runtime import Runtime
+from ultra_infer.runtime.graph_set import GraphSet
 from ultra_infer.vision.hf_preprocess import FILE
 from ultra_infer.vision.image import ChannelOrder, ImageLike, read_image
-from ultra_infer.vision.preprocess import Normalize, Preprocessor, Step
+from ultra_infer.vision.preprocess import Preprocessor
+from ultra_infer.vision.steps import Normalize, Step
 
+VISION = "vision"
 MARK = "<image>"
 """Where a chat template puts a picture."""
 _FRAME, _WHOLE = "<fake_token_around_image>", "<global-img>"
@@ -62,7 +62,7 @@ class ImageEncoder:
 
     def __init__(
         self,
-        option: RuntimeOption,
+        graphs: GraphSet,
         folder: ModelFolder,
         size: int | None,
         split: bool | None,
@@ -72,12 +72,10 @@ class ImageEncoder:
         self._config = config = parse_config(_Config, values, f"{FILE} of {folder.name}")
         self._size = size or (config.size.longest_edge if config.do_resize else None)
         self._split = config.do_image_splitting if split is None else split
-        self._option, self._channel_order = option, channel_order
-        self._tokens = (option.graph().outputs[0].shape or (0, 0))[1]
+        self._graphs, self._channel_order = graphs, channel_order
+        self._tokens = (graphs.signature(VISION).outputs[0].shape or (0, 0))[1]
         normalize = Normalize(scale=config.rescale_factor, mean=config.image_mean, std=config.image_std)
         self._normalize = Preprocessor([Step(normalize=normalize)])
-        self._runtime: Runtime | None = None
-        self._closed, self._lock = False, threading.Lock()
 
     def layout(self, image: ImageLike) -> Iterator[str | Tile]:
         """Cheap: a tile is encoded only when the decoder gets to it."""
@@ -100,26 +98,24 @@ class ImageEncoder:
         yield _FRAME
 
     def inputs(self, tile: Tile) -> dict[str, Array]:
-        return {"pixel_values": self._normalize(tile.picture)[None]}
+        return {"pixel_values": self._normalize(tile.picture)[0][None]}
+
+    def encode(self, tiles: Iterable[Tile], stop: threading.Event | None = None) -> bool:
+        """False if it was stopped first."""
+        with self._graphs.loop(VISION):
+            for tile in tiles:
+                if stop and stop.is_set():
+                    return False
+                self.rows(tile)
+        return True
 
     def rows(self, tile: Tile) -> Array:
         if tile.rows is None:
-            tile.rows = self.runtime().infer(self.inputs(tile))[0][0]
+            tile.rows = self._graphs.run(VISION, self.inputs(tile))[0][0]
         return tile.rows
 
-    def runtime(self) -> Runtime:
-        with self._lock:
-            if self._closed:
-                raise InferenceError("this model is closed")
-            if self._runtime is None:
-                self._runtime = Runtime(self._option)
-            return self._runtime
-
-    def close(self) -> None:
-        with self._lock:
-            self._closed = True
-            if self._runtime:
-                self._runtime.close()
+    def load(self) -> None:
+        self._graphs.load(only=VISION)
 
     def _resized(self, picture: Image.Image, size: tuple[int, int]) -> Image.Image:
         return picture.resize(size, Image.Resampling(self._config.resample))

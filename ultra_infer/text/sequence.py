@@ -45,9 +45,11 @@ class TokenSequence:
         """Has the cache hold exactly the first `end` tokens. False if it was stopped first."""
         self._cache.open()
         self._cache.truncate(end)
+        if not self._encode_tiles(self.tokens[self._cache.length() : end], stop):
+            return False
         while (start := self._cache.length()) < end:
             tokens = self.tokens[start : min(start + CHUNK, end)]
-            if not self._encode_tiles(tokens, stop):
+            if stop and stop.is_set():
                 return False
             self._cache.step(self.inputs(tokens, start, len(tokens) - 1), [])
         return True
@@ -73,9 +75,5 @@ class TokenSequence:
         self._cache.close()
 
     def _encode_tiles(self, tokens: Sequence[int], stop: threading.Event | None) -> bool:
-        for token in tokens:
-            if stop and stop.is_set():
-                return False
-            if token < 0 and self._images:
-                self._images.rows(self._tiles[token])
-        return True
+        tiles = (self._tiles[token] for token in tokens if token < 0)
+        return self._images is None or min(tokens, default=0) >= 0 or self._images.encode(tiles, stop)

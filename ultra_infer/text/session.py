@@ -107,7 +107,7 @@ class Session:
             raise ConfigError("speculate checks its drafts on the host, so it cannot go with sample_on='backend'")
         shared.decoder.runtime()
         if prompt.tiles and shared.prompter.images:
-            shared.prompter.images.runtime()  # Loading is no part of the time to the first token.
+            shared.prompter.images.load()  # Loading is no part of the time to the first token.
         steps = shared.decoder.steps_in_graph() if on_backend and not config.speculate else ()
         stop = self._take_over()
         with self._lock:

@@ -16,14 +16,14 @@ _BREAK = "\udfff"
 
 
 class Tokenizer:
-    def __init__(self, folder: ModelFolder) -> None:
+    def __init__(self, folder: ModelFolder, name: str = FILE) -> None:
         try:
-            self.definition = folder.path(FILE).read_text("utf-8-sig")
+            self.definition = folder.path(name).read_text("utf-8-sig")
             self._inner = self._parse()
         except ModelError:
             raise
         except Exception as error:  # The library raises a bare Exception.
-            raise ModelError(f"{FILE} of {folder.name} cannot be read: {error}") from error
+            raise ModelError(f"{name} of {folder.name} cannot be read: {error}") from error
         added = self._inner.get_added_tokens_decoder()
         self._controls = {token.content: number for number, token in added.items() if token.special}
         spellings = "|".join(map(re.escape, sorted(self._controls, key=len, reverse=True))) or "(?!)"
@@ -51,6 +51,11 @@ class Tokenizer:
 
     def id_of(self, token: str) -> int | None:
         return self._inner.token_to_id(token)  # type: ignore[no-any-return]
+
+    def truncating(self, length: int) -> Any:
+        """The library's own tokenizer, which cuts a text to this many tokens, its markers included."""
+        (parsed := self._parse()).enable_truncation(length)
+        return parsed
 
     def decoding(self, after: Sequence[int] = ()) -> "Pieces":
         """`after` is the end of a text that the tokens continue, which decides whether a first space is kept."""

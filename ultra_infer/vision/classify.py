@@ -1,6 +1,6 @@
 """Image classification."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -8,20 +8,18 @@ import numpy as np
 import pydantic
 from PIL import Image
 
-from ultra_infer.core.errors import InferenceError, InputError, ModelError
-from ultra_infer.core.settings import SettingError, StrictModel
-from ultra_infer.core.tensor import Array, TensorInfo
+from ultra_infer.core.shapes import ShapeRange
+from ultra_infer.core.tensor import Array
 from ultra_infer.runtime.graph_set import GraphSet
-from ultra_infer.runtime.task import MAIN, Task
 from ultra_infer.vision.drawing import caption
 from ultra_infer.vision.image import ChannelOrder, ImageLike, read_image
-from ultra_infer.vision.preprocess import Preprocessor
+from ultra_infer.vision.preprocess import Placement, Preprocessor
+from ultra_infer.vision.task import ImageOptions, ImageTask, Labels
 
 
-class ClassifyOptions(StrictModel):
+class ClassifyOptions(ImageOptions):
     top_k: pydantic.PositiveInt = 5
-    channel_order: ChannelOrder = "bgr"
-    """The order of an image that is given as an array."""
+    reduce_jpeg: bool = True
     activation: Literal["auto", "softmax", "sigmoid", "none"] = "auto"
     """What makes scores of the model's output. auto is softmax, unless they are probabilities already."""
 
@@ -45,88 +43,30 @@ class Classification:
         return "\n".join(f"{score:.4f}  {label}" for score, label in zip(self.scores, self.labels, strict=True))
 
 
-class Classifier(Task[ImageLike, Classification]):
+class Classifier(ImageTask[Classification]):
     task = "classify"
-    takes = "image"
 
     def __init__(
         self,
         graphs: GraphSet,
         preprocess: Preprocessor,
-        labels: Sequence[str] | None,
+        labels: Labels,
         options: ClassifyOptions,
-        batch_size: int,
+        batch_size: int | None,
+        shapes: Mapping[str, ShapeRange],
     ) -> None:
-        runtime = graphs.runtime(MAIN)
-        self._input = image_input(runtime.inputs, preprocess)
-        self._fixed_batch = max((self._input.shape or (-1,))[0], 0)
-        super().__init__(graphs, self._fixed_batch or batch_size)
-        self._preprocess, self._labels, self._options = preprocess, labels, options
-        if (shape := runtime.outputs[0].shape) and -1 not in shape[1:]:
-            self._check_labels(int(np.prod(shape[1:])))
+        super().__init__(graphs, preprocess, options, batch_size, shapes)
+        self._labels, self._options = labels, options
+        if (shape := self._outputs[0].shape) and -1 not in shape[1:]:
+            labels.check(int(np.prod(shape[1:])))
 
-    def predict(self, image: ImageLike, /) -> Classification:
-        return self._rank(self.raw_outputs(image)[0])
-
-    def example(self) -> ImageLike:
-        return example_image()
-
-    def raw_outputs(self, image: ImageLike, /) -> list[Array]:
-        return list(self._run([self._pixels(image)]))
-
-    def _predict_batch(self, items: Sequence[ImageLike]) -> Iterable[Classification | Exception]:
-        if self._preprocess.size is None:  # Pictures of different sizes cannot share a batch.
-            yield from super()._predict_batch(items)
-            return
-        prepared: list[Array | InputError] = []
-        for image in items:
-            try:
-                prepared.append(self._pixels(image))
-            except InputError as error:
-                prepared.append(error)
-        good = [pixels for pixels in prepared if not isinstance(pixels, InputError)]
-        rows = iter(self._run(good) if good else ())
-        for pixels in prepared:
-            yield pixels if isinstance(pixels, InputError) else self._rank(next(rows))
-
-    def _pixels(self, image: ImageLike) -> Array:
-        return self._preprocess(read_image(image, self._options.channel_order))
-
-    def _run(self, pixels: list[Array]) -> Array:
-        rows = pixels + pixels[-1:] * (self._fixed_batch - len(pixels))
-        batch = rows[0][None] if len(rows) == 1 else np.stack(rows)
-        return self._graphs.run(MAIN, {self._input.name: batch})[0].reshape(len(rows), -1)[: len(pixels)]
-
-    def _rank(self, values: Array) -> Classification:
-        self._check_labels(len(values))
-        if np.isnan(values).any():
-            raise InferenceError(f"the model gave NaN on {self.backend_name} in {self.precision}")
+    def _finish(self, outputs: list[Array], placed: Placement) -> Classification:
+        values = outputs[0].ravel()
+        self._labels.check(len(values))
+        self._check_finite(values)
         scores = _activate(values.astype(np.float64), self._options.activation)
         ids = np.argsort(-scores, kind="stable")[: self._options.top_k].tolist()
-        labels = [self._labels[index] if self._labels else str(index) for index in ids]
-        return Classification(ids, scores[ids].tolist(), labels, self._options.channel_order)
-
-    def _check_labels(self, classes: int) -> None:
-        if self._labels is not None and len(self._labels) != classes:
-            raise SettingError(("labels",), f"there are {len(self._labels)} labels for {classes} classes")
-
-
-def image_input(inputs: Sequence[TensorInfo], preprocess: Preprocessor) -> TensorInfo:
-    """The model's one input, checked against what preprocessing makes."""
-    shape = inputs[0].shape or (-1,) * 4 if len(inputs) == 1 else ()
-    if len(shape) != 4 or shape[1] not in (3, -1):
-        raise ModelError(
-            f"this task needs one input of shape [batch, 3, height, width], got {', '.join(map(str, inputs))}"
-        )
-    if (size := preprocess.size) and not inputs[0].accepts((shape[0], 3, *size)):
-        raise SettingError(("preprocess",), f"the steps give {list(size)}, and the model takes {inputs[0]}")
-    return inputs[0]
-
-
-def example_image() -> Image.Image:
-    """Smooth patches of colour, which move a network's outputs as a photo would."""
-    patches = np.random.default_rng(0).integers(0, 256, (12, 16, 3), np.uint8)
-    return Image.fromarray(patches).resize((640, 480), Image.Resampling.BICUBIC)
+        return Classification(ids, scores[ids].tolist(), self._labels.of(ids), self._options.channel_order)
 
 
 def _activate(values: Array, activation: str) -> Array:

@@ -7,16 +7,27 @@ from ultra_infer.core.errors import UnsupportedError
 from ultra_infer.core.settings import StrictModel
 from ultra_infer.models.config import parse_config
 from ultra_infer.models.folder import ModelFolder
-from ultra_infer.vision.preprocess import CenterCrop, Interpolation, Normalize, Resize, Side, Step
+from ultra_infer.vision.steps import CenterCrop, Interpolation, Normalize, Resize, Side, Step
 
 FILE = "preprocessor_config.json"
 
+_IMAGENET = {"image_mean": (0.485, 0.456, 0.406), "image_std": (0.229, 0.224, 0.225)}
+_CLIP = {"image_mean": (0.48145466, 0.4578275, 0.40821073), "image_std": (0.26862954, 0.26130258, 0.27577711)}
+_SHORTER = {"size": 256, "resample": 2, "do_center_crop": True, "crop_size": 224, "default_to_square": False}
 _DEFAULTS: dict[str, dict[str, Any]] = {
     "ConvNext": {"size": 384, "resample": 3, "crop_pct": 0.875},
     "ViT": {"size": 224, "resample": 2},
+    "DeiT": {"size": 256, "resample": 3, "do_center_crop": True, "crop_size": 224},
+    "Beit": {"size": 256, "resample": 3, "do_center_crop": True, "crop_size": 224},
+    "Bit": _SHORTER | {"size": {"shortest_edge": 224}, "resample": 3} | _CLIP,
+    "CLIP": _SHORTER | {"size": {"shortest_edge": 224}, "resample": 3} | _CLIP,
+    "MobileNetV1": _SHORTER,
+    "MobileNetV2": _SHORTER,
+    "Segformer": {"size": 512, "resample": 2} | _IMAGENET,
+    "Detr": {"size": 800, "max_size": 1333, "resample": 2} | _IMAGENET,
 }
 """What each family of processors does where its file is silent."""
-_BY_MODEL_TYPE = {"resnet": "ConvNext", "convnext": "ConvNext", "vit": "ViT"}
+_BY_MODEL_TYPE = {"resnet": "ConvNext", "convnext": "ConvNext", "vit": "ViT", "detr": "Detr", "segformer": "Segformer"}
 _NAMING = ("image_processor_type", "feature_extractor_type")
 _WARP_FROM = 384
 
@@ -25,6 +36,7 @@ class _Size(StrictModel):
     height: Side | None = None
     width: Side | None = None
     shortest_edge: Side | None = None
+    longest_edge: Side | None = None
 
 
 class _Config(StrictModel):
@@ -39,12 +51,19 @@ class _Config(StrictModel):
     do_normalize: bool = True
     image_mean: float | tuple[float, float, float] = 0.5
     image_std: float | tuple[float, float, float] = 0.5
-    do_pad: Literal[False] = False
+    max_size: Side | None = None
+    do_pad: bool = False
+    """Without a pad_size it pads only to the largest of a batch, and ours hold pictures of one size."""
     data_format: Literal["channels_first"] = "channels_first"
     # Every picture is made RGB, and these two say only how `size` was spelt and what else was saved.
     do_convert_rgb: bool = True
     default_to_square: bool = True
     processor_class: str = ""
+    # These concern the annotations used in training.
+    format: str = ""
+    do_convert_annotations: bool = True
+    do_reduce_labels: bool = False
+    reduce_labels: bool = False
 
 
 def read_steps(folder: ModelFolder) -> list[Step]:
@@ -68,7 +87,7 @@ def _family(folder: ModelFolder, values: dict[str, Any], source: str) -> str:
         family = str(name).partition("ImageProcessor")[0].partition("FeatureExtractor")[0]
     if family not in _DEFAULTS:
         raise UnsupportedError(
-            f"{source} is for {name or 'an unnamed processor'}, and only {' and '.join(_DEFAULTS)} processors "
+            f"{source} is for {name or 'an unnamed processor'}, and only {', '.join(_DEFAULTS)} processors "
             "are read. Write the steps under `preprocess` in a deployment file."
         )
     return family
@@ -78,8 +97,11 @@ def _resize(config: _Config, family: str, source: str) -> list[Step]:
     how = typing.get_args(Interpolation)[config.resample]
     shorter = config.size.shortest_edge if isinstance(config.size, _Size) else None
     if family != "ConvNext":
+        longer = config.size.longest_edge if isinstance(config.size, _Size) else config.max_size
+        if isinstance(config.size, int) and (longer or not config.default_to_square):
+            shorter = config.size
         size = None if shorter else _exact(config.size, source)
-        return [Step(resize=Resize(size=size, shorter_side=shorter, interpolation=how))]
+        return [Step(resize=Resize(size=size, shorter_side=shorter, longer_side=shorter and longer, interpolation=how))]
     side = config.size if isinstance(config.size, int) else shorter
     if side is None or not config.crop_pct or not 0.1 <= config.crop_pct <= 1:
         raise UnsupportedError(f"{source} needs a size with shortest_edge, and a crop_pct from 0.1 to 1")

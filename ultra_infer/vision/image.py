@@ -2,6 +2,7 @@
 
 import io
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Literal, TypeAlias
 
@@ -19,10 +20,19 @@ SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", 
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM", "AVIF")
 """Pillow knows more, and hands some of those to other programs."""
 _CHANNELS = (1, 3, 4)
+_ORIENTATION, _FULL_SIZE = 0x0112, "ultra_infer_full_size"
+_WORTH_REDUCING = 2_000_000
+_SPARE = 1.4
+"""A reduced picture keeps this much more than is needed, so that the model's own resizing still does the smoothing."""
+
+Needed: TypeAlias = Callable[[tuple[int, int]], float]
 
 
-def read_image(source: ImageLike, channel_order: ChannelOrder = "bgr") -> Image.Image:
-    """`channel_order` is that of an array. The result may be `source` itself, so do not draw on it."""
+def read_image(source: ImageLike, channel_order: ChannelOrder = "bgr", needed: Needed | None = None) -> Image.Image:
+    """`channel_order` is that of an array. The result may be `source` itself, so do not draw on it.
+
+    `needed` tells what share of a size will be used. With it, a large JPEG may come smaller than its `full_size`.
+    """
     if isinstance(source, np.ndarray):
         return _to_rgb(_from_array(source, channel_order))
     if not isinstance(source, str | os.PathLike | bytes | bytearray | memoryview | Image.Image):
@@ -32,7 +42,7 @@ def read_image(source: ImageLike, channel_order: ChannelOrder = "bgr") -> Image.
         if isinstance(source, Image.Image):
             return _decode(source, name)
         with Path(source).open("rb") if isinstance(source, str | os.PathLike) else io.BytesIO(source) as file:
-            return _decode(Image.open(file, formats=_readable_formats()), name)
+            return _decode(Image.open(file, formats=_readable_formats()), name, needed)
     except InputError:
         raise
     except UnidentifiedImageError:
@@ -41,6 +51,10 @@ def read_image(source: ImageLike, channel_order: ChannelOrder = "bgr") -> Image.
         raise InputError(f"{name} has more pixels than the limit of {MAX_PIXELS:,}") from None
     except Exception as error:  # Pillow's decoders raise many types for a damaged file.
         raise InputError(f"cannot read {name}: {getattr(error, 'strerror', None) or error}") from error
+
+
+def full_size(image: Image.Image) -> tuple[int, int]:
+    return getattr(image, _FULL_SIZE, image.size)
 
 
 def list_images(folder: Path) -> list[Path]:
@@ -64,12 +78,20 @@ def _check_size(width: int, height: int, name: str) -> None:
         raise InputError(f"{name} is {width} by {height}, and must have from 1 to {MAX_PIXELS:,} pixels")
 
 
-def _decode(image: Image.Image, name: str) -> Image.Image:
+def _decode(image: Image.Image, name: str, needed: Needed | None = None) -> Image.Image:
     _check_size(*image.size, name)
+    stored, full = image.size, None
+    if needed and image.format in ("JPEG", "MPO") and image.width * image.height > _WORTH_REDUCING:
+        full = stored[::-1] if image.getexif().get(_ORIENTATION, 1) in (5, 6, 7, 8) else stored
+        share = min(needed(full) * _SPARE, 1)
+        image.draft(None, (int(stored[0] * share) + 1, int(stored[1] * share) + 1))
     image.load()
-    if image.getexif().get(0x0112, 1) != 1:  # Asked first, because exif_transpose copies an upright one too.
+    if image.getexif().get(_ORIENTATION, 1) != 1:  # Asked first, because exif_transpose copies an upright one too.
         image = ImageOps.exif_transpose(image)
-    return _to_rgb(image)
+    image = _to_rgb(image)
+    if full:
+        setattr(image, _FULL_SIZE, full)
+    return image
 
 
 def _to_rgb(image: Image.Image) -> Image.Image:

@@ -2,18 +2,16 @@
 
 from typing import Any
 
-from ultra_infer.core.errors import ModelError
-from ultra_infer.core.option import RuntimeOption
+from ultra_infer.core.settings import SettingError
 from ultra_infer.deploy.plan import Plan
 from ultra_infer.models.decoder import DECODER, DEFAULT_CONTEXTS
-from ultra_infer.models.folder import ModelFolder
 from ultra_infer.runtime.task import MAIN
 from ultra_infer.text.chat import ChatTemplate
 from ultra_infer.text.config import with_defaults
 from ultra_infer.text.constraint import Grammars
 from ultra_infer.text.decoder import Decoder
-from ultra_infer.text.generator import VISION, GenerateOptions, TextGenerator
-from ultra_infer.text.images import ImageEncoder
+from ultra_infer.text.generator import GenerateOptions, TextGenerator
+from ultra_infer.text.images import VISION, ImageEncoder
 from ultra_infer.text.prompts import Prompter
 from ultra_infer.text.session import Shared
 from ultra_infer.text.tokenizer import Tokenizer
@@ -21,18 +19,16 @@ from ultra_infer.text.tokenizer import Tokenizer
 
 def build(plan: Plan) -> TextGenerator:
     role = MAIN if MAIN in plan.graphs else DECODER
-    plan.expect_roles(role, *[VISION] * (VISION in plan.graphs))
+    plan.expect_roles(role, optional=[VISION])
     plan.refuse("preprocess", "labels")
-    options, folder = plan.options(GenerateOptions), plan.folder or _folder_of(plan.graphs[role])
-    config, generation = (
-        folder.json(name) if name in folder else {} for name in ("config.json", "generation_config.json")
-    )
+    if role not in plan.graphs:
+        raise SettingError(("graphs",), "a decoder holds its cache, so it cannot run in parts")
+    options, folder, graphs = plan.options(GenerateOptions), plan.required_folder(), plan.open()
+    config, generation = plan.config("config.json"), plan.config("generation_config.json")
     text = config.get("text_config") or config
-    decoder, tokenizer, images = Decoder(plan.graphs[role]), Tokenizer(folder), None
-    if VISION in plan.graphs:
-        images = ImageEncoder(
-            plan.graphs[VISION], folder, options.image_size, options.image_splitting, options.channel_order
-        )
+    decoder, tokenizer, images = Decoder(graphs, role, plan.graphs[role]), Tokenizer(folder), None
+    if plan.has(VISION):
+        images = ImageEncoder(graphs, folder, options.image_size, options.image_splitting, options.channel_order)
     template = ChatTemplate(folder, takes_images=images is not None)
     ends = _end_markers(generation.get("eos_token_id", text.get("eos_token_id")), template, tokenizer)
     context = (
@@ -42,15 +38,7 @@ def build(plan: Plan) -> TextGenerator:
     )
     prompter = Prompter(tokenizer, template, images, decoder.vocabulary, context)
     grammars = Grammars(tokenizer, decoder.vocabulary, ends)
-    return TextGenerator(Shared(decoder, prompter, grammars, with_defaults(options, generation), ends))
-
-
-def _folder_of(option: RuntimeOption) -> ModelFolder:
-    """An exported graph lies beside its tokenizer, or in a folder below it."""
-    for parent in option.graph().file().parents[:2]:
-        if (parent / "tokenizer.json").is_file():
-            return ModelFolder(parent)
-    raise ModelError(f"there is no tokenizer.json beside {option.model!s}")
+    return TextGenerator(graphs, Shared(decoder, prompter, grammars, with_defaults(options, generation), ends))
 
 
 def _end_markers(stated: Any, template: ChatTemplate, tokenizer: Tokenizer) -> set[int]:

@@ -7,4 +7,5 @@ from ultra_infer.runtime.task import MAIN, TensorTask
 def build(plan: Plan) -> TensorTask:
     plan.expect_roles(MAIN)
     plan.refuse("preprocess", "labels", "options")
-    return TensorTask(plan.open(), plan.graphs[MAIN].shapes)
+    (graphs := plan.open()).load()
+    return TensorTask(graphs, plan.shapes())

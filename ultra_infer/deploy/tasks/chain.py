@@ -1,0 +1,10 @@
+"""Graphs in order, wired by their tensors' names."""
+
+from ultra_infer.deploy.plan import Plan
+from ultra_infer.runtime.task import ChainTask
+
+
+def build(plan: Plan) -> ChainTask:
+    plan.refuse("preprocess", "labels", "options")
+    (graphs := plan.open()).load()
+    return ChainTask(graphs, plan.shapes())

@@ -1,0 +1,14 @@
+"""A segmenter."""
+
+from ultra_infer.deploy.pictures import labels, preprocessor
+from ultra_infer.deploy.plan import Plan
+from ultra_infer.runtime.task import MAIN
+from ultra_infer.vision.segment import Segmenter, SegmentOptions
+
+
+def build(plan: Plan) -> Segmenter:
+    plan.expect_roles(MAIN)
+    options = plan.options(SegmentOptions)
+    task = Segmenter(plan.open(), preprocessor(plan), labels(plan), options, plan.settings.batch_size, plan.shapes())
+    task.load()
+    return task
