@@ -1,14 +1,12 @@
 """What the terminal shows. Results go to stdout; progress, the status line and errors go to stderr."""
 
-import json
 import logging
-import math
 import re
 import sys
+import time
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 import typer
 from rich.console import Console
@@ -16,10 +14,12 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, T
 from rich.table import Table
 from rich.text import Text
 
+from ultra_infer.core.json_text import json_text
 from ultra_infer.core.progress import Advance, listening
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 _WORTH_A_LINE = 2**20
+_SECONDS_A_LINE = 10
 
 
 def as_text(value: object) -> str:
@@ -40,16 +40,7 @@ def complain(error: object) -> None:
 
 
 def say_json(value: object) -> None:
-    typer.echo(json.dumps(_finite(value), default=str))
-
-
-def _finite(value: Any) -> Any:
-    """JSON has no NaN or infinity, so they are written as text."""
-    if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_finite(item) for item in value]
-    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
+    typer.echo(json_text(value))
 
 
 def say_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
@@ -61,13 +52,27 @@ def say_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     Console(width=None if sys.stdout.isatty() else 200).print(table)
 
 
+def _now_and_then(label: str, total: float | None) -> Advance:
+    """A log file gets a line where a terminal has a bar."""
+    done, shown = 0.0, time.monotonic()
+
+    def advance(amount: float) -> None:
+        nonlocal done, shown
+        done += amount
+        if total and time.monotonic() - shown > _SECONDS_A_LINE:
+            shown = time.monotonic()
+            status(f"{label}: {done / total:.0%}")
+
+    return advance
+
+
 @contextmanager
 def _bar(label: str, total: float | None) -> Iterator[Advance]:
     console = Console(stderr=True)
     if not console.is_terminal:
         if not label.startswith("Downloading") or (total or 0) > _WORTH_A_LINE:
             status(f"{label}...")
-        yield lambda amount: None
+        yield _now_and_then(label, total)
         return
     columns = (TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn())
     with Progress(*columns, TimeRemainingColumn(), console=console, transient=True, refresh_per_second=4) as bars:

@@ -16,12 +16,6 @@ from ultra_infer.core.files import replacing
 _PICTURES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".tif", ".tiff")
 
 
-def as_dict(result: Any) -> dict[str, Any]:
-    if isinstance(result, Image.Image):
-        return {"width": result.width, "height": result.height}
-    return {"embedding": result.tolist()} if isinstance(result, np.ndarray) else dict(result.to_dict())
-
-
 def as_lines(result: Any) -> str:
     if isinstance(result, Image.Image):
         return f"a picture of {result.width} by {result.height}"

@@ -37,6 +37,7 @@ def run(
     from ultra_infer.cli.items import read_items
     from ultra_infer.core.arrays import write_arrays
     from ultra_infer.deploy.loading import open_task
+    from ultra_infer.deploy.reporting import as_dict
 
     start = time.perf_counter()
     given = flags.overrides(source, backend, device, precision, threads, backend_option, option, no_rebuild, defects)
@@ -69,7 +70,7 @@ def run(
                     continue
                 if as_json:
                     how = {"backend": task.backend_name, "precision": task.precision}
-                    say_json({"input": item.name, **how, **results.as_dict(result)})
+                    say_json({"input": item.name, **how, **as_dict(result)})
                 else:
                     say(f"{item.name}\n" * (len(items) > 1) + results.as_lines(result))
                 if paths:

@@ -3,6 +3,7 @@
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 
@@ -21,11 +22,23 @@ def storable(array: Array) -> Array:
 
 
 def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
+    with replacing(path) as scratch:
+        pack_arrays(scratch, arrays)
+
+
+def pack_arrays(file: Path | BinaryIO, arrays: Mapping[str, Array]) -> None:
     # Not numpy.savez, whose own arguments would clash with an array called 'file'.
-    with replacing(path) as scratch, zipfile.ZipFile(scratch, "w") as archive:
+    with zipfile.ZipFile(file, "w") as archive:
         for name, array in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 np.save(member, storable(array))
+
+
+def read_array(path: Path) -> Array:
+    try:
+        return np.array(np.lib.format.open_memmap(path, "r"))  # type: ignore[no-untyped-call]
+    except (OSError, ValueError) as error:
+        raise InputError(f"cannot read {path} as an .npy file: {getattr(error, 'strerror', None) or error}") from error
 
 
 def read_arrays(path: Path) -> dict[str, Array]:

@@ -4,6 +4,8 @@ import contextlib
 import math
 import os
 import platform
+import threading
+from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
@@ -51,3 +53,25 @@ def available_memory(root: Path = Path("/")) -> int:
 def _room_in(group: Path, limit: str, usage: str, droppable: str) -> int:
     counts = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
     return int((group / limit).read_text()) - int((group / usage).read_text()) + int(counts.get(droppable, 0))
+
+
+@contextlib.contextmanager
+def peak_memory() -> Iterator[list[int]]:
+    """Yields a list whose one item is the most resident memory seen so far, sampled 20 times a second."""
+    process, done = psutil.Process(), threading.Event()
+    peak = [process.memory_info().rss]
+
+    def watch() -> None:
+        while True:
+            last = done.wait(0.05)
+            peak[0] = max(peak[0], process.memory_info().rss)
+            if last:
+                return
+
+    watcher = threading.Thread(target=watch, daemon=True)
+    watcher.start()
+    try:
+        yield peak
+    finally:
+        done.set()
+        watcher.join()

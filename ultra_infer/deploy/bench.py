@@ -1,18 +1,15 @@
 """Measuring one deployment on each backend and precision, each in a process of its own."""
 
 import multiprocessing
-import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
-import psutil
-
 from ultra_infer.core.errors import BackendUnavailableError, UnsupportedError
+from ultra_infer.core.machine import peak_memory
 from ultra_infer.core.option import FLOAT_PRECISIONS
 from ultra_infer.core.progress import progress
 from ultra_infer.core.tensor import Array
@@ -93,25 +90,3 @@ def _measure(source: str, overrides: dict[str, Any], item: Any, seconds: float) 
         quartiles = (one.low * 1e3, one.high * 1e3)
         row = Measurement(task.backend_name, task.precision, loading, one.median * 1e3, quartiles)
     return replace(row, items_per_second=len(batch) / many.median, peak_memory_bytes=peak[0]), outputs
-
-
-@contextmanager
-def peak_memory() -> Iterator[list[int]]:
-    """Yields a list whose one item is the most resident memory seen so far, sampled 20 times a second."""
-    process, done = psutil.Process(), threading.Event()
-    peak = [process.memory_info().rss]
-
-    def watch() -> None:
-        while True:
-            last = done.wait(0.05)
-            peak[0] = max(peak[0], process.memory_info().rss)
-            if last:
-                return
-
-    watcher = threading.Thread(target=watch, daemon=True)
-    watcher.start()
-    try:
-        yield peak
-    finally:
-        done.set()
-        watcher.join()

@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from ultra_infer.core.machine import peak_memory
 from ultra_infer.core.progress import progress
 from ultra_infer.core.tensor import Array
-from ultra_infer.deploy.bench import REFUSED, peak_memory, rivals
+from ultra_infer.deploy.bench import REFUSED, rivals
 from ultra_infer.deploy.loading import load
 from ultra_infer.text.config import GenerationConfig
 from ultra_infer.text.results import Stats

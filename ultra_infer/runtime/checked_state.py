@@ -57,10 +57,14 @@ class CheckedState:
             self._open().truncate(slot, length)
 
     def close(self) -> None:
-        if self._state is not None and self._gate.is_open:
+        if self.is_open:
             with self._gate, self._lock:
-                self._state.close()
+                self._open().close()
         self._state = None
+
+    @property
+    def is_open(self) -> bool:
+        return self._state is not None and self._gate.is_open
 
     def _open(self) -> State:
         if self._state is None or not self._gate.is_open:

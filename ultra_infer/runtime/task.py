@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, ClassVar, Generic, Self, TypeVar
@@ -72,22 +72,27 @@ class Task(ABC, Generic[Item, Result]):
 
     def batch_predict(self, items: Iterable[Item], *, errors: str = "raise") -> list[Any]:
         """A result for each item. With `errors="return"`, a bad item's error stands in its place."""
-        keep_errors = choose("value for errors", errors, ("raise", "return")) == "return"
+        return self._collect(self._predict_all(self._checked(items, errors)), errors)
+
+    def _checked(self, items: Iterable[Item], errors: str) -> Iterable[Item]:
+        _keeps(errors)
         if isinstance(items, str | bytes | Path | Mapping) or not isinstance(items, Iterable):
             raise InputError(f"batch_predict takes a list of items, got {type(items).__name__}. Use predict.")
+        return items
+
+    def _collect(self, outcomes: Generator[Result | Exception], errors: str) -> list[Any]:
         results: list[Any] = []
-        for result in self._predict_all(items):
-            if isinstance(result, ItemError):
-                named = type(result)(f"item {len(results)}: {result}")
-                named.__cause__ = result
-                if not keep_errors:
-                    raise named
-                results.append(named)
-            else:
+        with contextlib.closing(outcomes):
+            for result in outcomes:
+                if isinstance(result, ItemError):
+                    cause, result = result, type(result)(f"item {len(results)}: {result}")
+                    result.__cause__ = cause
+                    if not _keeps(errors):
+                        raise result
                 results.append(result)
         return results
 
-    def _predict_all(self, items: Iterable[Item]) -> Iterator[Result | Exception]:
+    def _predict_all(self, items: Iterable[Item]) -> Generator[Result | Exception]:
         """In order, each item's result or its error."""
         remaining = iter(items)
         while batch := list(itertools.islice(remaining, self.batch_size)):
@@ -130,6 +135,10 @@ class Task(ABC, Generic[Item, Result]):
 
     def __repr__(self) -> str:
         return f"<{self.task} task on {self.backend_name}, {self.precision}>"
+
+
+def _keeps(errors: str) -> bool:
+    return choose("value for errors", errors, ("raise", "return")) == "return"
 
 
 class TensorResult(dict[str, Array]):

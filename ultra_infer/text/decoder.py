@@ -1,11 +1,11 @@
-"""A decoder on its backend, and each sequence's cache in it."""
+"""A decoder on its backend."""
 
 import dataclasses
 import logging
 import threading
 import time
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -16,25 +16,26 @@ from ultra_infer.core.option import RuntimeOption
 from ultra_infer.core.state import StateSpec, StateTensor
 from ultra_infer.core.tensor import Array
 from ultra_infer.models.decoder import FIRST_LOGIT, IMAGE_ROWS
-from ultra_infer.runtime.checked_state import CheckedState
 from ultra_infer.runtime.graph_set import GraphSet
 from ultra_infer.runtime.runtime import Runtime
 from ultra_infer.runtime.selection import candidates, check_model
 from ultra_infer.text.results import GpuMemory
-from ultra_infer.text.sampler_graph import PREFIX, sampler_model, with_sampler
-from ultra_infer.text.sampling import STEPS, Sampler
+from ultra_infer.text.sampler_graph import sampler_model, with_sampler
+from ultra_infer.text.sampling import STEPS
+from ultra_infer.text.stepping import Stepper
 
 logger = logging.getLogger(__name__)
 
-_CACHE_SWITCH = "use_cache_branch"
+CACHE_SWITCH = "use_cache_branch"
 """An input of the decoders that Optimum has merged from two graphs."""
 
 
 class Decoder:
     """Loads on first use. It loads once more if sampling moves into its graph, and each cache is then filled again."""
 
-    def __init__(self, graphs: GraphSet, role: str, option: RuntimeOption) -> None:
-        self._graphs, self._role = graphs, role
+    def __init__(self, graphs: GraphSet, role: str, option: RuntimeOption, batch_size: int) -> None:
+        self._graphs, self._role, self.batch_size = graphs, role, batch_size
+        self._steppers: list[Stepper] = []
         self._option = option = option.snapshot()
         check_model(option)
         candidates(option)
@@ -67,6 +68,16 @@ class Decoder:
                     self._memory = GpuMemory(self._runtime._loaded.memory_before, used, used)
             return self._runtime
 
+    def new_slot(self) -> tuple[Runtime, Stepper, int]:
+        """In a state that `batch_size` sequences share."""
+        with self._lock:
+            runtime = self.runtime()
+            for stepper in self._steppers:
+                if (slot := stepper.take()) is not None:
+                    return runtime, stepper, slot
+            self._steppers.append(Stepper(runtime.new_state(self.spec, self.batch_size), self.batch_size))
+            return self.new_slot()
+
     def steps_in_graph(self) -> Sequence[str]:
         """The longest start of the sampler chain that the backend can run. From now on, the graph has it."""
         with self._lock:
@@ -81,6 +92,7 @@ class Decoder:
                         ", ".join(STEPS[len(steps) :]),
                     )
                 if steps:
+                    self._steppers = []
                     self._runtime = Runtime(
                         dataclasses.replace(option, model=with_sampler(self.graph, steps, self.vocabulary))
                     )
@@ -95,8 +107,8 @@ class Decoder:
         if IMAGE_ROWS in self.inputs:
             width = (self.inputs[IMAGE_ROWS].shape or (0,))[-1]
             inputs[IMAGE_ROWS] = np.zeros((1, len(tokens), width), np.float32) if rows is None else rows[None]
-        if _CACHE_SWITCH in self.inputs:
-            inputs[_CACHE_SWITCH] = np.array([past > 0])
+        if CACHE_SWITCH in self.inputs:
+            inputs[CACHE_SWITCH] = np.array([past > 0])
         return inputs
 
     def empty_state(self, new: int) -> dict[str, Array]:
@@ -118,7 +130,7 @@ class Decoder:
 
     def close(self) -> None:
         with self._lock:
-            self._closed, runtime, self._runtime = True, self._runtime, None
+            self._closed, runtime, self._runtime, self._steppers = True, self._runtime, None, []
         if runtime:
             runtime.close()
 
@@ -141,49 +153,9 @@ class Decoder:
         """A short prompt and an answer of the same length, whose steps take most of the time."""
         tokens = [token % self.vocabulary for token in range(300, 316)]
         with runtime.new_state(self.spec) as state:
-            steps = ([tokens], *([[token]] for token in tokens))
-            return [state.step(self.feed(new, state.length(0), len(new) - 1), [0], ["logits"])[0] for (new,) in steps][
-                -1:
-            ]
-
-
-class Cache:
-    """One sequence's keys and values."""
-
-    def __init__(self, decoder: Decoder) -> None:
-        self._decoder = decoder
-        self._runtime: Runtime | None = None
-        self._state: CheckedState | None = None
-        self._idle: Mapping[str, Array] = {}
-
-    def open(self) -> int:
-        """Returns its length, which is 0 again if the decoder has loaded anew."""
-        runtime = self._decoder.runtime()
-        if runtime is not self._runtime or self._state is None:
-            self.close()
-            self._state, self._runtime = runtime.new_state(self._decoder.spec), runtime
-            sampling = any(info.name.startswith(PREFIX) for info in runtime.inputs)
-            self._idle = Sampler().settings(1) if sampling else {}
-        return self.length()
-
-    def length(self) -> int:
-        return 0 if self._state is None else self._state.length(0)
-
-    def truncate(self, length: int) -> None:
-        if self._state is not None and self.length() > length:
-            self._state.truncate(0, length)
-
-    def step(
-        self, inputs: Mapping[str, Any], fetch: Sequence[str], settings: Mapping[str, Array] | None = None
-    ) -> list[Array]:
-        assert self._state is not None
-        sampling = {PREFIX + name: value for name, value in (settings or self._idle).items()}
-        return self._state.step({**inputs, **sampling}, [0], fetch)
-
-    def close(self) -> None:
-        state, self._state, self._runtime = self._state, None, None
-        if state is not None:
-            state.close()
+            for new in (tokens, *([token] for token in tokens)):
+                logits = state.step(self.feed(new, state.length(0), len(new) - 1), [0], ["logits"])
+            return logits
 
 
 def _exported_state(graph: Graph) -> StateSpec:

@@ -2,7 +2,7 @@
 
 import itertools
 import logging
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -71,7 +71,7 @@ class Embedder(Task[str, Array]):
     def raw_outputs(self, text: str, /) -> list[Array]:
         return [self.predict(text)]
 
-    def _predict_all(self, items: Iterable[str]) -> Iterator[Array | Exception]:
+    def _predict_all(self, items: Iterable[str]) -> Generator[Array | Exception]:
         """Texts of like length go together, so that little of a batch is padding."""
         remaining = iter(items)
         while window := list(itertools.islice(remaining, self.batch_size * _SORTED_BATCHES)):

@@ -1,18 +1,18 @@
 """The task of a language model, or of one that also sees."""
 
-import dataclasses
 import threading
-from collections.abc import Generator, Mapping
+from collections.abc import Generator, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
 from pydantic import Field
 
-from ultra_infer.core.errors import InputError
+from ultra_infer.core.errors import ConfigError, InputError
 from ultra_infer.core.tensor import Array
 from ultra_infer.models.decoder import DECODER
 from ultra_infer.runtime.graph_set import GraphSet
-from ultra_infer.runtime.task import Task
+from ultra_infer.runtime.task import ItemError, Task
 from ultra_infer.text.config import GenerationConfig, GenerationFields
 from ultra_infer.text.images import LONGEST_SIDE, VISION
 from ultra_infer.text.prompts import Prompt
@@ -39,7 +39,7 @@ class TextGenerator(Task[Any, Generation]):
     takes = "prompt"
 
     def __init__(self, graphs: GraphSet, shared: Shared) -> None:
-        super().__init__(graphs)
+        super().__init__(graphs, shared.decoder.batch_size)
         self._shared, self._lock = shared, threading.Lock()
         self._idle: list[Session] = []
 
@@ -88,14 +88,40 @@ class TextGenerator(Task[Any, Generation]):
 
         return Stream(pieces(), session._stop)
 
-    def batch_predict(self, items: Any, config: GenerationConfig | None = None, *, errors: str = "raise") -> list[Any]:
-        """Each as if it were run alone."""
-        if isinstance(items, list | tuple) and any(isinstance(item, Mapping) for item in items):
+    def batch_predict(
+        self, items: Any, config: GenerationConfig | Sequence[GenerationConfig] | None = None, *, errors: str = "raise"
+    ) -> list[Any]:
+        """Each as if it were run alone, with up to `batch_size` in one step. `config` may be a list, one for each."""
+        prompts = list(self._checked(items, errors))
+        if any(isinstance(item, Mapping) for item in prompts):
             raise InputError("batch_predict takes a list of prompts, and this is one conversation. Use predict.")
-        configured = TextGenerator(
-            self._graphs, dataclasses.replace(self._shared, defaults=self._shared.resolve(config))
-        )
-        return Task.batch_predict(configured, items, errors=errors)
+        configs: list[Any] = list(config) if isinstance(config, list | tuple) else [config] * len(prompts)
+        if len(configs) != len(prompts):
+            raise ConfigError(f"there are {len(configs)} configs for {len(prompts)} prompts")
+        return self._collect(self._together(zip(prompts, map(self._shared.resolve, configs), strict=True)), errors)
+
+    def _together(self, jobs: Iterable[tuple[Any, GenerationConfig]]) -> Generator[Generation | Exception]:
+        streams, ended = set[Stream](), threading.Event()
+
+        def run(job: tuple[Any, GenerationConfig]) -> Generation | Exception:
+            try:
+                streams.add(stream := self.stream(*job))
+                if ended.is_set():
+                    stream.stop()
+                result = stream.finish()
+            except ItemError as error:
+                return error
+            streams.remove(stream)
+            return result
+
+        self.load()
+        with ThreadPoolExecutor(self.batch_size, "ultra-infer-generate") as pool:
+            try:
+                yield from pool.map(run, jobs)
+            finally:
+                ended.set()
+                for stream in streams.copy():
+                    stream.stop()
 
     def tokenize(self, text: str) -> list[int]:
         """The text as it is, as `prefill` would read it at a session's start."""
@@ -157,7 +183,10 @@ class TextGenerator(Task[Any, Generation]):
 
     def _keep(self, session: Session) -> None:
         with self._lock:
-            self._idle = [*self._idle, session][-_KEPT_SESSIONS:]
+            self._idle.append(session)
+            dropped = self._idle.pop(0) if len(self._idle) > _KEPT_SESSIONS else None
+        if dropped:
+            dropped.close()
 
     def _logits(self, prompt: Prompt) -> Array:
         tokens, context = prompt.tokens, self._shared.prompter.context

@@ -66,7 +66,9 @@ class Picker:
             if self._steps:
                 results = sequence.step(sequence.tokens[-1:], fetched_for(self._sampler, self._steps), settings)
             else:
-                self._draft, self._right = self._drafter.draft(sequence.tokens, room) if self._drafter else [], 0
+                # Among others, a step with a draft would have to run alone.
+                drafter = None if sequence.cache.has_company() else self._drafter
+                self._draft, self._right = drafter.draft(sequence.tokens, room) if drafter else [], 0
                 self._logits = list(sequence.step([sequence.tokens[-1], *self._draft], ["logits"])[0][0])
         start = time.perf_counter()
         if results:

@@ -6,7 +6,8 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from ultra_infer.core.tensor import Array
-from ultra_infer.text.decoder import Cache, Decoder
+from ultra_infer.text.cache import Cache
+from ultra_infer.text.decoder import Decoder
 from ultra_infer.text.images import ImageEncoder, Tile
 from ultra_infer.text.prompts import Prompt
 
@@ -17,16 +18,16 @@ CHUNK = 256
 class TokenSequence:
     def __init__(self, decoder: Decoder, images: ImageEncoder | None) -> None:
         self.tokens: list[int] = []
-        self._decoder, self._images, self._cache = decoder, images, Cache(decoder)
+        self._decoder, self._images, self.cache = decoder, images, Cache(decoder)
         self._tiles: dict[int, Tile] = {}
 
     def extend(self, prompt: Prompt) -> None:
-        self._cache.truncate(len(self.tokens))  # It may still hold a draft.
+        self.cache.truncate(len(self.tokens))  # It may still hold a draft.
         self._tiles = prompt.tiles | self._tiles
         self.tokens += prompt.tokens
 
     def truncate(self, length: int) -> None:
-        self._cache.truncate(length)
+        self.cache.truncate(length)
         gone = self.tokens[length:]
         del self.tokens[length:]
         if self._tiles and min(gone, default=0) < 0:
@@ -38,20 +39,17 @@ class TokenSequence:
             (index for index, (one, other) in enumerate(pairs) if one != other), min(len(self.tokens), len(tokens))
         )
 
-    def cached(self) -> int:
-        return self._cache.open()
-
     def catch_up(self, end: int, stop: threading.Event | None = None) -> bool:
         """Has the cache hold exactly the first `end` tokens. False if it was stopped first."""
-        self._cache.open()
-        self._cache.truncate(end)
-        if not self._encode_tiles(self.tokens[self._cache.length() : end], stop):
+        self.cache.open()
+        self.cache.truncate(end)
+        if not self._encode_tiles(self.tokens[self.cache.length() : end], stop):
             return False
-        while (start := self._cache.length()) < end:
+        while (start := self.cache.length()) < end:
             tokens = self.tokens[start : min(start + CHUNK, end)]
             if stop and stop.is_set():
                 return False
-            self._cache.step(self.inputs(tokens, start, len(tokens) - 1), [])
+            self.cache.step(self.inputs(tokens, start, len(tokens) - 1), [])
         return True
 
     def step(
@@ -59,7 +57,7 @@ class TokenSequence:
     ) -> list[Array]:
         """Feeds tokens after those in the cache, with logits for each."""
         self._encode_tiles(tokens, None)
-        return self._cache.step(self.inputs(tokens, self._cache.length(), 0), fetch, settings)
+        return self.cache.step(self.inputs(tokens, self.cache.length(), 0), fetch, settings)
 
     def inputs(self, tokens: Sequence[int], past: int, first_logit: int) -> dict[str, Array]:
         rows = None
@@ -72,7 +70,7 @@ class TokenSequence:
 
     def close(self) -> None:
         self.tokens, self._tiles = [], {}
-        self._cache.close()
+        self.cache.close()
 
     def _encode_tiles(self, tokens: Sequence[int], stop: threading.Event | None) -> bool:
         tiles = (self._tiles[token] for token in tokens if token < 0)

@@ -10,6 +10,7 @@ import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from ultra_infer.core.errors import InputError
+from ultra_infer.core.files import files_under
 from ultra_infer.core.tensor import Array
 
 ImageLike: TypeAlias = str | os.PathLike[str] | bytes | Image.Image | Array
@@ -58,14 +59,7 @@ def full_size(image: Image.Image) -> tuple[int, int]:
 
 
 def list_images(folder: Path) -> list[Path]:
-    """The images in a folder and those under it, in order of name. Hidden files and others are passed over."""
-    return sorted(
-        path
-        for path in folder.rglob("*")
-        if path.suffix.lower() in SUFFIXES
-        and path.is_file()
-        and not any(part.startswith(".") for part in path.relative_to(folder).parts)
-    )
+    return sorted(files_under(folder, SUFFIXES))
 
 
 def _readable_formats() -> list[str]:

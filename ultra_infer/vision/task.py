@@ -3,7 +3,7 @@
 import itertools
 from abc import abstractmethod
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
@@ -113,7 +113,7 @@ class ImageTask(Task[ImageLike, Result]):
                 raise ModelError(f"the output {info.name!r} has no row for each picture. Set batch_size to 1.")
         return [[out[row] if out.shape[:1] == (count,) else out for out in outputs] for row in range(count)]
 
-    def _predict_all(self, items: Iterable[ImageLike]) -> Iterator[Result | Exception]:
+    def _predict_all(self, items: Iterable[ImageLike]) -> Generator[Result | Exception]:
         ready = read_ahead(self._prepare, items, self.batch_size)
         with self._graphs.loop(MAIN):
             while batch := list(itertools.islice(ready, self.batch_size)):

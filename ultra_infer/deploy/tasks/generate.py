@@ -16,6 +16,8 @@ from ultra_infer.text.prompts import Prompter
 from ultra_infer.text.session import Shared
 from ultra_infer.text.tokenizer import Tokenizer
 
+_SEQUENCES = 8
+
 
 def build(plan: Plan) -> TextGenerator:
     role = MAIN if MAIN in plan.graphs else DECODER
@@ -26,7 +28,8 @@ def build(plan: Plan) -> TextGenerator:
     options, folder, graphs = plan.options(GenerateOptions), plan.required_folder(), plan.open()
     config, generation = plan.config("config.json"), plan.config("generation_config.json")
     text = config.get("text_config") or config
-    decoder, tokenizer, images = Decoder(graphs, role, plan.graphs[role]), Tokenizer(folder), None
+    decoder = Decoder(graphs, role, plan.graphs[role], plan.settings.batch_size or _SEQUENCES)
+    tokenizer, images = Tokenizer(folder), None
     if plan.has(VISION):
         images = ImageEncoder(graphs, folder, options.image_size, options.image_splitting, options.channel_order)
     template = ChatTemplate(folder, takes_images=images is not None)

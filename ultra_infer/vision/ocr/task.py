@@ -1,6 +1,6 @@
 """The three graphs together."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Any
 
@@ -107,7 +107,7 @@ class Reader(Task[ImageLike, Reading]):
     def graph_inputs(self, image: ImageLike, /) -> dict[str, Mapping[str, Any]]:
         return self._inputs_during(lambda: self.predict(image))
 
-    def _predict_all(self, items: Iterable[ImageLike]) -> Iterator[Reading | Exception]:
+    def _predict_all(self, items: Iterable[ImageLike]) -> Generator[Reading | Exception]:
         for page in read_ahead(self._page, items, 1):
             try:
                 yield page if isinstance(page, Exception) else self._read(*page)

@@ -1,0 +1,1 @@
+"""A resumable run over many inputs. docs/batch.md describes its files."""

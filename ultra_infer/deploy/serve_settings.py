@@ -1,0 +1,18 @@
+"""A deployment's `serve` key."""
+
+from pydantic import Field
+
+from ultra_infer.core.settings import StrictModel
+
+
+class ServeSettings(StrictModel):
+    max_wait_ms: float = Field(5, ge=0, le=10_000)
+    """How long a request may wait for others to share its batch."""
+    max_queue: int = Field(256, ge=1, le=100_000)
+    """How many requests may wait. Any more are refused."""
+    max_body_bytes: int = Field(2**26, ge=1, le=2**32)
+    """The largest request body, after any decompression."""
+    max_tensor_bytes: int = Field(2**26, ge=1, le=2**32)
+    """The most memory that the input tensors of one request may take together."""
+    concurrency: int = Field(1, ge=1, le=64)
+    """How many batches run at once. A language model runs batch_size generations at once instead."""
