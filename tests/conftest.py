@@ -4,6 +4,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import support
+from support.decoders import tiny_llama
 from ultra_infer.core import registry
 
 # Set before any test imports an engine or a client directly.
@@ -45,6 +46,20 @@ def cat(tmp_path_factory):
     path = tmp_path_factory.mktemp("photos") / "cat.jpg"
     support.photo("chelsea").save(path, quality=92)
     return path
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """A language model's folder."""
+    return tiny_llama(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture
+def loopback_only(tmp_path):
+    """An environment for other processes. The test fails if one of them tries to reach another machine."""
+    (log := tmp_path / "outside.log").touch()
+    yield {"PYTHONPATH": str(support.ROOT / "tests" / "fakes" / "loopback_only"), "OUTSIDE_LOG": str(log)}
+    assert log.read_text() == ""
 
 
 @pytest.fixture

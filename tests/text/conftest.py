@@ -2,12 +2,6 @@ import pytest
 
 import support
 import ultra_infer as ui
-from support.decoders import tiny_llama
-
-
-@pytest.fixture(scope="session")
-def tiny(tmp_path_factory):
-    return tiny_llama(tmp_path_factory.mktemp("tiny"))
 
 
 @pytest.fixture(scope="module", params=support.ENGINES)
