@@ -1,15 +1,16 @@
-"""One runtime's side of generate.py: `generators.py NAME CHECKPOINT FOLDER`, in that runtime's own environment.
+"""One runtime's side of generate.py, in that runtime's own environment: `generators.py NAME CHECKPOINT FOLDER`.
 
-It converts and loads, prints a line at its first token, and then times one generation for each line that it reads.
+It loads, prints a line at its first token, and then times one generation for each line that it reads.
 """
 
 import json
 import os
-import runpy
+import random
 import sys
 import time
+from pathlib import Path
 
-THREADS, PROMPT, NEW = 2, list(range(1000, 1128)), 128
+THREADS, CONTEXT = 2, 1280
 
 
 def ours(backend, precision, checkpoint, folder):
@@ -18,35 +19,27 @@ def ours(backend, precision, checkpoint, folder):
 
     model = ui.load(checkpoint, backend=backend, precision=precision, threads=THREADS)
 
-    def generate(count, tick):
-        config = ui.GenerationConfig(max_new_tokens=count, temperature=0, ignore_eos=True)
+    def generate(prompt, count, tick):
+        config = ui.GenerationConfig(max_new_tokens=count, temperature=0, ignore_eos=True, speculate=False)
         with model.session() as session:
-            stream = session.stream([PROMPT], config)
-            for _ in stream:
-                tick(session.position - len(PROMPT))
+            for _ in session.stream([prompt], config):
+                tick(session.position - len(prompt))
 
     return generate
 
 
-def run_module(name, *arguments):
-    sys.argv[1:] = arguments
-    runpy.run_module(name, run_name="__main__", alter_sys=True)
-
-
 def onnxruntime_genai(checkpoint, folder):
-    flags = ["-p", "int4", "-e", "cpu", "-c", f"{folder}/cache", "--extra_options", "hf_token=false"]
-    run_module("onnxruntime_genai.models.builder", "-i", checkpoint, "-o", folder, *flags)
     import onnxruntime_genai as genai
 
     config = genai.Config(folder)
     config.overlay(json.dumps({"model": {"decoder": {"session_options": {"intra_op_num_threads": THREADS}}}}))
     model = genai.Model(config)
 
-    def generate(count, tick):
+    def generate(prompt, count, tick):
         settings = genai.GeneratorParams(model)
-        settings.set_search_options(do_sample=False, min_length=len(PROMPT) + count, max_length=len(PROMPT) + count)
+        settings.set_search_options(do_sample=False, min_length=len(prompt) + count, max_length=len(prompt) + count)
         generator = genai.Generator(model, settings)
-        generator.append_tokens(PROMPT)
+        generator.append_tokens(prompt)
         for index in range(count):
             generator.generate_next_token()
             tick(index + 1)
@@ -55,8 +48,6 @@ def onnxruntime_genai(checkpoint, folder):
 
 
 def openvino_genai(checkpoint, folder):
-    flags = ["--task", "text-generation-with-past", "--weight-format", "int8"]
-    run_module("optimum.commands.optimum_cli", "export", "openvino", "--model", checkpoint, *flags, folder)
     import numpy
     import openvino
     import openvino_genai as genai
@@ -72,27 +63,54 @@ def openvino_genai(checkpoint, folder):
         def end(self):
             pass
 
-    def generate(count, tick):
+    def generate(prompt, count, tick):
         ticker = Ticker()
         ticker.count, ticker.tick = 0, tick
         config = genai.GenerationConfig(max_new_tokens=count, ignore_eos=True, do_sample=False)
-        pipeline.generate(openvino.Tensor(numpy.array([PROMPT])), config, ticker)
+        pipeline.generate(openvino.Tensor(numpy.array([prompt])), config, ticker)
 
     return generate
 
 
+def llama_cpp(checkpoint, folder):
+    import llama_cpp
+    import numpy
+
+    threads = {"n_threads": THREADS, "n_threads_batch": THREADS}
+    model = llama_cpp.Llama(f"{folder}/model.gguf", n_ctx=CONTEXT, flash_attn=True, verbose=False, **threads)
+
+    def generate(prompt, count, tick):
+        model.reset()
+        for index in range(count):
+            model.eval(prompt)
+            logits = numpy.ctypeslib.as_array(llama_cpp.llama_get_logits_ith(model.ctx, -1), [model.n_vocab()])
+            prompt = [int(logits.argmax())]
+            tick(index + 1)
+
+    return generate
+
+
+def peak_memory():
+    lines = Path("/proc/self/status").read_text().splitlines()
+    return next(int(line.split()[1]) * 1024 for line in lines if line.startswith("VmHWM"))
+
+
 def main():
     answers = os.fdopen(os.dup(1), "w", buffering=1)
-    os.dup2(2, 1)  # The converters print.
+    os.dup2(2, 1)
     name, *places = sys.argv[1:]
-    generate = globals()[name](*places) if name.endswith("genai") else ours(*name.split(), *places)
-    generate(1, lambda count: None)
+    runtime, precision = name.split()
+    generate = globals()[runtime](*places) if runtime in globals() else ours(runtime, precision, *places)
+    generate(list(range(1000, 1128)), 1, lambda count: None)
     print(file=answers)
-    for _ in sys.stdin:
+    for line in sys.stdin:
+        seed, length, new = json.loads(line)
+        prompt = random.Random(seed).sample(range(1000, 30000), length)  # A new one, so that no cache has it.
         ticks, start = [], time.perf_counter()
-        generate(NEW, lambda count, ticks=ticks: ticks.append((count, time.perf_counter())))
+        generate(prompt, new, lambda count, ticks=ticks: ticks.append((count, time.perf_counter())))
         (first, began), (last, ended) = ticks[0], ticks[-1]
-        print(json.dumps([len(PROMPT) / (began - start), (last - first) / (ended - began)]), file=answers)
+        figures = {"prefill": length / (began - start), "decode": (last - first) / (ended - began or 1)}
+        print(json.dumps(figures | {"memory": peak_memory()}), file=answers)
 
 
 if __name__ == "__main__":

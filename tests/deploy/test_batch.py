@@ -1,6 +1,7 @@
 import json
 import os
 import pickle
+import secrets
 import subprocess
 import sys
 from contextlib import contextmanager, suppress
@@ -14,7 +15,7 @@ import support
 import ultra_infer as ui
 from support.servers import deployment, eventually, start
 from ultra_infer.deploy.batch.job import run_job
-from ultra_infer.deploy.cluster import without_cloud_lookup
+from ultra_infer.deploy.cluster import ON_THIS_MACHINE, without_cloud_lookup
 from ultra_infer.deploy.description import describe
 
 SLOW = """g (float[n, 2] x) => (float[n, 2] y) <int64[2] size = {600, 600}> {
@@ -153,7 +154,7 @@ def workers_of(node):
 def test_two_ray_nodes_give_the_rows_of_a_local_run_though_a_worker_is_killed(tmp_path, loopback_only):
     config, inputs = deployment(tmp_path, "slow", model=SLOW, backend="ort"), arrays(tmp_path, 1500)
     here, there = tmp_path / "here.jsonl", tmp_path / "there.jsonl"
-    environment = loopback_only | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+    environment = loopback_only | ON_THIS_MACHINE | {"RAY_AUTH_TOKEN": secrets.token_hex(32)}
     with (
         without_cloud_lookup() as home,
         two_nodes(environment | home) as (address, head, other),

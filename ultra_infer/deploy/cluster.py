@@ -2,6 +2,7 @@
 
 import logging
 import os
+import secrets
 import site
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -17,6 +18,11 @@ from ultra_infer.deploy.description import Description
 from ultra_infer.deploy.plan import make_plan
 
 LOCAL = "local"
+ON_THIS_MACHINE = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # On any system, this keeps it to the loopback address.
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "",  # With its statistics off, a head may still report that they are off.
+}
 
 
 @dataclass(frozen=True)
@@ -50,7 +56,8 @@ def connected(address: str, needs: Needs, workers: int | None) -> Iterator[int]:
     require("ray", "ray", "pyarrow")
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     if address == LOCAL:
-        os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # On any system, this keeps it to the loopback address.
+        os.environ.update(ON_THIS_MACHINE)
+        os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))  # Else it is kept in the head's scratch home.
     import ray
 
     with ExitStack() as stack:

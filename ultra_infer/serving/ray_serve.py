@@ -49,7 +49,7 @@ def serve(
     if address == "local":
         with listen(host, port) as free:
             port = free.getsockname()[1]
-    with until_signal(), connected(address, needs, replicas):
+    with until_signal(), connected(address, needs, replicas), until_signal():  # Ray has set a handler of its own.
         from ray import serve as ray_serve
 
         ray_serve.start(http_options={"host": host, "port": port})
