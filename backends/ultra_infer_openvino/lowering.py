@@ -60,11 +60,20 @@ def make_stateful(model: Any, spec: ui.StateSpec) -> Any:
         for user in past.output(0).get_target_inputs():
             user.replace_source_output(read.output(0))
         sinks.append(ops.assign(present.input_value(0).get_node(), variable))
+    masks: dict[Any, Any] = {}
     for node in model.get_ops():
         if node.get_type_name() == "ScaledDotProductAttention":
             _share_heads(node)
+            _add_mask(node, masks)
     results = [result for result in model.get_results() if result not in presents]
     return ov.Model(results, sinks, [*(one for one in model.get_parameters() if one not in pasts), beams])
+
+
+def _add_mask(attention: Any, made: dict[Any, Any]) -> None:
+    """A mask that is added runs several times as fast as one of booleans."""
+    if (mask := attention.input_value(3)) not in made:
+        made[mask] = engine.module().opset13.select(mask, np.float32(0), np.float32(-np.inf))
+    attention.input(3).replace_source_output(made[mask].output(0))
 
 
 def _share_heads(attention: Any) -> None:

@@ -13,7 +13,10 @@ from ultra_infer.graph.builder import GraphBuilder
 _BLOCKS = {"int8": (64, 32, 16), "int4": (32, 16)}
 """The first that divides a row is used."""
 _MIDDLE = 128
-_ROWS_AT_ONCE = 256
+_RANGES = np.array([1.04, 1, 0.96, 0.92, 0.88, 0.84], np.float32)
+"""As shares of a block's own. A narrower one clips the extremes, and rounds the rest more finely."""
+_VALUES_AT_ONCE = 2**16
+"""So that the temporaries stay in the CPU's cache."""
 
 
 class Matrix:
@@ -51,21 +54,43 @@ class Matrix:
 
 
 def _quantise(values: Array, block: int, precision: str) -> tuple[Array, Array, Array]:
-    """int8 is symmetric around the middle of a byte. int4 has too few steps for that, and gets zero points."""
-    blocks = values.reshape(len(values), -1, block)
-    steps, scales = np.empty(blocks.shape, np.uint8), np.empty(blocks.shape[:2], np.float32)
-    zeros = np.full(scales.shape, _MIDDLE, np.uint8)
-    for start in range(0, len(blocks), _ROWS_AT_ONCE):  # The temporaries stay in the CPU's cache.
-        rows = slice(start, start + _ROWS_AT_ONCE)
-        low, high = blocks[rows].min(2, initial=0), blocks[rows].max(2, initial=0)
-        scale = np.maximum(high, -low) / 127 if precision == "int8" else (high - low) / 15
-        scales[rows] = scale = np.where(scale > 0, scale, np.float32(1))
-        if precision == "int4":
-            zeros[rows] = np.rint(-low / scale)
-        rounded = np.rint(blocks[rows] / scale[..., None]) + zeros[rows, :, None]
-        steps[rows] = rounded if precision == "int8" else rounded.clip(0, 15)
-    dtype = np.uint8 if precision == "int8" else ml_dtypes.uint4
-    return steps.reshape(values.shape).view(dtype), scales, zeros.view(dtype)
+    blocks = values.reshape(-1, block)
+    steps, scales, zeros = np.empty(blocks.shape, np.uint8), np.empty(len(blocks), "f"), np.empty(len(blocks), np.uint8)
+    count, rounding = max(_VALUES_AT_ONCE // block, 1), _to_8_bits if precision == "int8" else _to_4_bits
+    for start in range(0, len(blocks), count):
+        part = slice(start, start + count)
+        # With a block in each column, NumPy's inner loops are long.
+        rounded, scales[part], zeros[part] = rounding(np.ascontiguousarray(blocks[part].T))
+        steps[part] = rounded.T
+    dtype, rows = np.uint8 if precision == "int8" else ml_dtypes.uint4, (len(values), -1)
+    return steps.reshape(rows).view(dtype), scales.reshape(rows), zeros.reshape(rows).view(dtype)
+
+
+def _to_8_bits(blocks: Array) -> tuple[Array, Array, Array]:
+    """Symmetric around the middle of a byte."""
+    scale = _positive(np.abs(blocks).max(0) / 127)
+    return np.rint(blocks / scale) + _MIDDLE, scale, np.array(_MIDDLE)
+
+
+def _to_4_bits(blocks: Array) -> tuple[Array, Array, Array]:
+    """Of several ranges, each with the scale that then fits best, the one with the least squared error."""
+    low, high = blocks.min(0, initial=0), blocks.max(0, initial=0)
+    widths = _positive((high - low) / 15) * _RANGES[:, None]
+    zeros = np.rint(7.5 - (high + low) / 2 / widths).clip(0, 15)
+
+    def rounded(width: Array, zero: Array) -> Array:
+        steps: Array = np.rint(blocks / width)
+        return np.minimum(np.maximum(steps, -zero, out=steps), 15 - zero, out=steps)
+
+    sums = np.array([[np.einsum("ij,ij->j", steps, one) for one in (blocks, steps)] for steps in map(rounded, widths, zeros)])
+    scales = sums[:, 0] / _positive(sums[:, 1])
+    best = (scales * sums[:, 0]).argmax(0), np.arange(blocks.shape[1])
+    return rounded(widths[best], zeros[best]) + zeros[best], _positive(scales[best]), zeros[best]
+
+
+def _positive(values: Array) -> Array:
+    """A block of zeros needs a scale too."""
+    return np.where(values > 0, values, np.float32(1))
 
 
 @dataclass(frozen=True)

@@ -27,6 +27,7 @@ OPSET = 23
 WEIGHT_PRECISIONS = ("int8", "int4", "fp16", "fp32", "bf16")
 FIRST_LOGIT, IMAGE_ROWS = "first_logit", "image_rows"
 """Inputs: from which new token on logits are wanted; and the embeddings that stand in for the token -1."""
+_SHARE_IN_8_BITS = 0.2
 DEFAULT_CONTEXTS = {"llama": 2048, "mistral": 131072, "qwen2": 32768, "qwen3": 32768}
 
 
@@ -96,6 +97,7 @@ class Decoder:
     def __init__(self, g: GraphBuilder, weights: Weights, config: DecoderConfig, prefix: str, precision: str) -> None:
         self.g, self.weights, self.config, self.prefix = g, weights, config, prefix
         self.precision = "fp32" if precision == "bf16" else precision  # The engine rounds those itself.
+        self.delicate = _delicate(config, prefix) if precision == "int4" else set()
 
     def write(self, with_images: bool = False) -> None:
         g, config, size = self.g, self.config, self.config.hidden_size
@@ -172,7 +174,8 @@ class Decoder:
             )
 
         with self.g.scope(f"{name}.{'+'.join(widths)}"):
-            x = Matrix(self.g, joined("weight", size), self.precision).project(x)
+            precision = "int8" if f"{name}.{next(iter(widths))}" in self.delicate else self.precision
+            x = Matrix(self.g, joined("weight", size), precision).project(x)
             x = self.g.op("Add", x, self.g.weight("bias", joined("bias"))) if biased else x
             return self.g.op_n(len(widths), "Split", x, list(widths.values()), axis=2) if len(widths) > 1 else [x]
 
@@ -190,6 +193,21 @@ class Decoder:
             return self.g.op("Add", x, y)
 
 
+def _delicate(config: DecoderConfig, prefix: str) -> set[str]:
+    """The projections that keep 8 bits in an int4 model: those that lose most, up to a share of the layers' weights."""
+    layers, wide = config.num_hidden_layers, config.intermediate_size
+    queries = config.num_attention_heads * config.head_size
+    joined = queries + 2 * config.key_heads * config.head_size
+    attention = [(f"{layer}.self_attn.q_proj", joined) for layer in range(layers)]
+    last_first = [(f"{layer}.mlp.down_proj", wide) for layer in reversed(range(layers))]
+    room, names = _SHARE_IN_8_BITS * layers * (joined + queries + 3 * wide), set()
+    for name, size in (*last_first[:2], *attention, *last_first[2:]):
+        if size <= room:
+            room -= size
+            names.add(f"{prefix}.layers.{name}")
+    return names
+
+
 def build(folder: ModelFolder, output: Path, precision: str | None) -> None:
     config = parse_config(DecoderConfig, folder.json("config.json"), f"config.json of {folder.name}")
     weights, unused = Weights(folder), ["rotary_emb.inv_freq", *["lm_head."] * config.tie_word_embeddings]
@@ -198,6 +216,6 @@ def build(folder: ModelFolder, output: Path, precision: str | None) -> None:
 
 
 ARCHITECTURES = {
-    f"{family}ForCausalLM": Architecture("generate", build, weight_precisions=WEIGHT_PRECISIONS)
+    f"{family}ForCausalLM": Architecture("generate", build, version=2, weight_precisions=WEIGHT_PRECISIONS)
     for family in ("Llama", "Mistral", "Qwen2", "Qwen3")
 }

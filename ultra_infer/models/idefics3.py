@@ -103,5 +103,5 @@ def _connect(
 
 
 ARCHITECTURES = {
-    "Idefics3ForConditionalGeneration": Architecture("generate", build, weight_precisions=WEIGHT_PRECISIONS)
+    "Idefics3ForConditionalGeneration": Architecture("generate", build, version=2, weight_precisions=WEIGHT_PRECISIONS)
 }
