@@ -47,7 +47,6 @@ def properties(option: ui.RuntimeOption) -> dict[str, Any]:
             # Both quantise what the model did not ask to have quantised.
             found["DYNAMIC_QUANTIZATION_GROUP_SIZE"] = 0
             found["KV_CACHE_PRECISION"] = found["INFERENCE_PRECISION_HINT"]
-    found |= {k[3:]: v for k, v in __import__("os").environ.items() if k.startswith("OV_")}
     return found
 
 

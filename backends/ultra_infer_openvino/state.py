@@ -33,6 +33,9 @@ class _Lane:
 
 
 class VariableState:
+    first_step = 2048
+    """After a past, the engine attends to a step's tokens one by one, which is several times as slow."""
+
     def __init__(self, compiled: Any, decoder: Stateful, slots: int, guards: Sequence[Guard]) -> None:
         spec, graph = decoder.spec, decoder.graph
         pasts, presents = {t.input for t in spec.tensors}, {t.output for t in spec.tensors}

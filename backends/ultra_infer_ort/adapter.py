@@ -1,7 +1,8 @@
 """The backend's calls."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from numpy.typing import NDArray
@@ -10,6 +11,7 @@ import ultra_infer as ui
 from ultra_infer.graph import convert_floats, lower_opset
 from ultra_infer_ort import engine
 from ultra_infer_ort.buffers import OrtBuffer, run_bound
+from ultra_infer_ort.calibrating import calibrate
 from ultra_infer_ort.defects import DEFECTS
 from ultra_infer_ort.dtypes import AS_BYTES, NATIVE
 from ultra_infer_ort.lowering import fuse_attention, fuse_projections
@@ -36,6 +38,11 @@ class OrtBackend(ui.Backend):
             graph = graph.with_model(graph.copy_model())
             graph.model.ir_version = ir_version
         return graph
+
+    @classmethod
+    def quantise(cls, graph: ui.Graph, samples: Sequence[Mapping[str, NDArray[Any]]], path: Path) -> bool:
+        calibrate(graph, samples, path)
+        return True
 
     def init(self, option: ui.RuntimeOption) -> None:
         graph = option.graph()

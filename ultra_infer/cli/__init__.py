@@ -19,6 +19,7 @@ from ultra_infer.cli import (
     run,
     serve,
     trace,
+    tune,
 )
 from ultra_infer.cli.console import complain, reporting
 from ultra_infer.core.errors import UltraInferError
@@ -30,6 +31,7 @@ for command in (
     batch.batch,
     serve.serve,
     bench.bench,
+    tune.tune,
     inspect.inspect,
     export.export,
     prepare.prepare,

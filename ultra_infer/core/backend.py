@@ -96,6 +96,11 @@ class Backend(ABC):
             raise UnsupportedError(f"it reads only {', '.join(cls.formats)} files, and cannot convert ONNX")
         return graph.save(folder / "model.onnx").file()
 
+    @classmethod
+    def quantise(cls, graph: Graph, samples: Sequence[Mapping[str, Array]], path: Path) -> bool:
+        """Writes the graph to `path` in int8, with standard Q/DQ nodes that suit `samples`. False if it has no tool."""
+        return False
+
     def allocate(self, info: TensorInfo) -> Buffer:
         """Zeroed memory where the engine computes. Dynamic dimensions start empty."""
         return HostBuffer.zeros(info)

@@ -62,7 +62,10 @@ class StateSpec:
 
 
 class State(Protocol):
-    """One slot per sequence. The runtime checks every argument before a backend's state sees it."""
+    """One slot per sequence. The runtime checks every argument before a backend's state sees it.
+
+    One that reads a prompt far faster in one step than in several may set `first_step` to the most tokens for that.
+    """
 
     def step(self, inputs: Mapping[str, Array], slots: Sequence[int], fetch: Sequence[str]) -> list[Array]:
         """Advances `slots`, all or none. Each input and each fetched output has one row per slot."""

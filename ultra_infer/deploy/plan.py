@@ -41,6 +41,8 @@ class Plan:
     """Where the model's own configs are, if it came with any."""
     defaults: Mapping[str, Any] = field(default_factory=dict)
     """The `labels`, `options` and `preprocess` that the model states."""
+    built: bool = False
+    """Whether its graphs are built from a checkpoint, and so could be built in another precision."""
     opened: ExitStack = field(default_factory=ExitStack)
     """What `open` has loaded, so that a task that fails halfway leaves nothing behind."""
 
@@ -140,8 +142,9 @@ def make_plan(description: Description, refresh: bool = False) -> Plan:
     for role, settings in top.graphs.items():
         if settings.model or not parts_of(role, paths):
             own = source(settings, "graphs", role)
-            paths = {name: path for name, path in paths.items() if name not in parts_of(role, paths)}
-            paths |= _standing_for(role, own.graphs)
+            standing = _standing_for(role, own.graphs)
+            replaced = set(parts_of(role, paths)) - standing.keys()  # One of the same name keeps its place in a chain.
+            paths = {name: path for name, path in paths.items() if name not in replaced} | standing
             folders[role] = own.folder
     graphs = {role: _option(path, top, _own(top, role)) for role, path in paths.items()}
     if top.shapes and len(graphs) > 1:
@@ -158,7 +161,7 @@ def make_plan(description: Description, refresh: bool = False) -> Plan:
             if (option := graphs.get(role)) and not option.shapes and option.snapshot().device != "cpu":
                 shapes = stated.shapes(candidates(option.snapshot())[0].name)
                 option.shapes = {name: ShapeRange.parse(value) for name, value in shapes.items()}
-    return Plan(description, task, graphs, folder, defaults)
+    return Plan(description, task, graphs, folder, defaults, whole.built)
 
 
 def _check_files(description: Description) -> None:

@@ -53,6 +53,7 @@ class Source:
     """Whether `precision` has chosen how its weights are stored."""
     defaults: Mapping[str, Any] = field(default_factory=dict)
     """What a model folder's own deployment file states."""
+    built: bool = False
 
 
 def local_path(model: str, base: Path) -> Path | None:
@@ -81,7 +82,7 @@ def resolve(located: Path | ModelFolder, precision: str | None, cache: Cache) ->
     if conversion.is_buildable(located):
         architecture = conversion.ARCHITECTURES[str(conversion.architecture_name(located))]
         graphs = conversion.convert(located, precision, cache)
-        return Source(graphs, located, architecture.task, bool(architecture.weight_precisions))
+        return Source(graphs, located, architecture.task, bool(architecture.weight_precisions), built=True)
     task = _task_of(located)
     has_graph = any(Path(name).suffix.lower() in registry.formats() for name in located.files)
     if not has_graph and task not in (None, "generate") and exporter.weights_of(located):

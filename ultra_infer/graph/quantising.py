@@ -80,9 +80,12 @@ def _to_4_bits(blocks: Array) -> tuple[Array, Array, Array]:
 
     def rounded(width: Array, zero: Array) -> Array:
         steps: Array = np.rint(blocks / width)
-        return np.minimum(np.maximum(steps, -zero, out=steps), 15 - zero, out=steps)
+        np.minimum(np.maximum(steps, -zero, out=steps), 15 - zero, out=steps)
+        return steps
 
-    sums = np.array([[np.einsum("ij,ij->j", steps, one) for one in (blocks, steps)] for steps in map(rounded, widths, zeros)])
+    sums = np.array(
+        [[np.einsum("ij,ij->j", steps, one) for one in (blocks, steps)] for steps in map(rounded, widths, zeros)]
+    )
     scales = sums[:, 0] / _positive(sums[:, 1])
     best = (scales * sums[:, 0]).argmax(0), np.arange(blocks.shape[1])
     return rounded(widths[best], zeros[best]) + zeros[best], _positive(scales[best]), zeros[best]

@@ -28,6 +28,7 @@ class CheckedState:
         self._lock = threading.Lock()
         with self._gate as backend:
             self._state: State | None = self._gate.own(backend.new_state(spec, slots))
+        self.first_step: int = getattr(self._state, "first_step", 0)
 
     def step(self, inputs: Mapping[str, Any], slots: Sequence[int], fetch: Sequence[str]) -> list[Array]:
         checked = self._check(inputs)

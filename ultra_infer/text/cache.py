@@ -45,6 +45,11 @@ class Cache:
         joins = single and not sampling and CACHE_SWITCH not in inputs  # Those are not given by row.
         return self._stepper.step(self._slot, {**inputs, **sampling}, fetch, joins)
 
+    @property
+    def first_step(self) -> int:
+        """How many tokens the state would rather take into an empty slot at once, or 0."""
+        return 0 if self._stepper is None else self._stepper.state.first_step
+
     def has_company(self) -> bool:
         return self._stepper is not None and self._stepper.is_crowded()
 

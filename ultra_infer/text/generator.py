@@ -42,6 +42,7 @@ class TextGenerator(Task[Any, Generation]):
         super().__init__(graphs, shared.decoder.batch_size)
         self._shared, self._lock = shared, threading.Lock()
         self._idle: list[Session] = []
+        self._kept_sessions = _KEPT_SESSIONS
 
     def load(self) -> None:
         """Compiles the decoder now, rather than at first use. A second call does nothing."""
@@ -184,18 +185,23 @@ class TextGenerator(Task[Any, Generation]):
     def _keep(self, session: Session) -> None:
         with self._lock:
             self._idle.append(session)
-            dropped = self._idle.pop(0) if len(self._idle) > _KEPT_SESSIONS else None
+            dropped = self._idle.pop(0) if len(self._idle) > self._kept_sessions else None
         if dropped:
             dropped.close()
 
-    def _logits(self, prompt: Prompt) -> Array:
+    def _logits_after(self, prompt: Any, answer: Sequence[int]) -> Array:
+        """Those that score an answer's first token, and the one after each of its tokens."""
+        prepared = self._shared.prompter.of_chat(prompt)
+        return self._logits(Prompt([*prepared.tokens, *answer], prepared.tiles), len(prepared.tokens) - 1)
+
+    def _logits(self, prompt: Prompt, first: int = 0) -> Array:
         tokens, context = prompt.tokens, self._shared.prompter.context
         if not 0 < len(tokens) <= context:
             raise InputError(f"logits needs from 1 to {context} tokens, the context's length; got {len(tokens)}")
         (sequence := TokenSequence(self._shared.decoder, self._shared.prompter.images)).extend(prompt)
         try:
-            sequence.catch_up(0)
-            chunks = (tokens[start : start + CHUNK] for start in range(0, len(tokens), CHUNK))
+            sequence.catch_up(first)
+            chunks = (tokens[start : start + CHUNK] for start in range(first, len(tokens), CHUNK))
             return np.concatenate([sequence.step(chunk, ["logits"])[0][0] for chunk in chunks], dtype=np.float32)
         finally:
             sequence.close()

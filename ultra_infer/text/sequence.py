@@ -13,6 +13,7 @@ from ultra_infer.text.prompts import Prompt
 
 CHUNK = 256
 """Tokens in one step of a prefill. Attention's memory grows with it, and a stop is heard between steps."""
+_SLOWER_AFTER_A_PAST = 3
 
 
 class TokenSequence:
@@ -39,14 +40,20 @@ class TokenSequence:
             (index for index, (one, other) in enumerate(pairs) if one != other), min(len(self.tokens), len(tokens))
         )
 
+    def reusable(self, end: int) -> int:
+        """Cuts the cache to what is worth keeping of the first `end` tokens, and returns its length."""
+        kept = min(self.cache.open(), end)
+        anew = end - kept > CHUNK and kept * _SLOWER_AFTER_A_PAST < min(end, self.cache.first_step)
+        self.cache.truncate(0 if anew else kept)
+        return self.cache.length()
+
     def catch_up(self, end: int, stop: threading.Event | None = None) -> bool:
         """Has the cache hold exactly the first `end` tokens. False if it was stopped first."""
-        self.cache.open()
-        self.cache.truncate(end)
-        if not self._encode_tiles(self.tokens[self.cache.length() : end], stop):
+        if not self._encode_tiles(self.tokens[self.reusable(end) : end], stop):
             return False
         while (start := self.cache.length()) < end:
-            tokens = self.tokens[start : min(start + CHUNK, end)]
+            most = CHUNK if start else max(CHUNK, self.cache.first_step)
+            tokens = self.tokens[start : min(start + most, end)]
             if stop and stop.is_set():
                 return False
             self.cache.step(self.inputs(tokens, start, len(tokens) - 1), [])

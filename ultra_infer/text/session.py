@@ -139,7 +139,7 @@ class Session:
             start, piece = time.perf_counter(), ""
             with self._lock:
                 if not times and not stop.is_set():
-                    lacking = min(self.position - sequence.cache.open(), len(prompt.tokens))
+                    lacking = min(self.position - sequence.reusable(self.position - 1), len(prompt.tokens))
                     # The last token always gets a step of its own, so a cached prompt rounds as a new one does.
                     sequence.catch_up(self.position - 1, stop)
                 if stop.is_set():

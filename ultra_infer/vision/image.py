@@ -54,6 +54,15 @@ def read_image(source: ImageLike, channel_order: ChannelOrder = "bgr", needed: N
         raise InputError(f"cannot read {name}: {getattr(error, 'strerror', None) or error}") from error
 
 
+def can_be_reduced(path: Path) -> bool:
+    """Whether it is a JPEG so large that `read_image` may decode it at a smaller size."""
+    try:
+        with Image.open(path, formats=["JPEG"]) as image:
+            return image.width * image.height > _WORTH_REDUCING
+    except (OSError, Image.DecompressionBombError):
+        return False
+
+
 def full_size(image: Image.Image) -> tuple[int, int]:
     return getattr(image, _FULL_SIZE, image.size)
 

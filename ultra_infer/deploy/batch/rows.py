@@ -8,6 +8,7 @@ from typing import Any, TextIO
 
 import pydantic
 
+from ultra_infer.core.arrays import read_arrays
 from ultra_infer.core.errors import InputError, suggest
 from ultra_infer.core.files import files_under
 from ultra_infer.core.settings import SettingError, StrictModel, parse_settings
@@ -15,6 +16,7 @@ from ultra_infer.vision.image import SUFFIXES
 
 MAX_LINE = 2**24
 _TABLES, _LINES = (".csv", ".tsv"), (".jsonl", ".ndjson", ".json")
+ROWS_SUFFIXES = _TABLES + _LINES
 _COLUMNS = {
     "generate": ("prompt", "file", "seed"),
     "diffuse": ("prompt", "seed", "noise", "steps"),
@@ -44,6 +46,18 @@ def base_of(inputs: Path) -> Path:
     return (inputs if inputs.is_dir() else inputs.parent).absolute()
 
 
+def item_of(row: Row, takes: str, base: Path) -> Any:
+    """`takes` is the task's kind of item."""
+    files = [base / row.file] if row.file else []
+    if takes in ("image", "arrays"):
+        if not files:
+            raise InputError("the row has no file")
+        return files[0] if takes == "image" else read_arrays(files[0])
+    if row.prompt is None:
+        raise InputError("the row has no prompt")
+    return [*files, row.prompt] if files else row.prompt
+
+
 def read_rows(inputs: Path, task: str) -> Iterator[Row]:
     if inputs.is_dir():
         if task in _COLUMNS:
@@ -52,7 +66,7 @@ def read_rows(inputs: Path, task: str) -> Iterator[Row]:
             name = path.relative_to(inputs).as_posix()
             yield Row.model_construct(key=name, file=name)
         return
-    if inputs.exists() and inputs.suffix.lower() not in _TABLES + _LINES:
+    if inputs.exists() and inputs.suffix.lower() not in ROWS_SUFFIXES:
         raise InputError(f"the inputs are a folder, a .csv file or a .jsonl file; got {inputs}")
     columns = ("key", *_COLUMNS.get(task, ("file",)))
     with inputs.open(encoding="utf-8-sig", newline="") as file:

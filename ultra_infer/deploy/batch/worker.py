@@ -13,11 +13,10 @@ from typing import Any
 
 from PIL import Image
 
-from ultra_infer.core.arrays import pack_arrays, read_array, read_arrays
-from ultra_infer.core.errors import InputError
+from ultra_infer.core.arrays import pack_arrays, read_array
 from ultra_infer.core.json_text import json_text
 from ultra_infer.core.machine import peak_memory
-from ultra_infer.deploy.batch.rows import Row
+from ultra_infer.deploy.batch.rows import Row, item_of
 from ultra_infer.deploy.description import Description
 from ultra_infer.deploy.loading import open_task
 from ultra_infer.deploy.reporting import as_dict
@@ -59,7 +58,8 @@ class Worker:
         results: list[Any] = []
         for row in rows:
             try:
-                results.append(self._paint(row) if self.task.task == "diffuse" else self._item(row))
+                paints = self.task.task == "diffuse"
+                results.append(self._paint(row) if paints else item_of(row, self.task.takes, self._base))
             except ItemError as error:
                 results.append(error)
         if self.task.task == "diffuse":
@@ -70,16 +70,6 @@ class Worker:
         for index, answer in zip(good, answers, strict=True):
             results[index] = answer.__cause__ if isinstance(answer, Exception) else answer
         return results
-
-    def _item(self, row: Row) -> Any:
-        takes, files = self.task.takes, row.paths(self._base)
-        if takes in ("image", "arrays"):
-            if not files:
-                raise InputError("the row has no file")
-            return files[0] if takes == "image" else read_arrays(files[0])
-        if row.prompt is None:
-            raise InputError("the row has no prompt")
-        return [*files, row.prompt] if files else row.prompt
 
     def _paint(self, row: Row) -> Any:
         noise = read_array(self._base / row.noise) if row.noise else None

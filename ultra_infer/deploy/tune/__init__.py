@@ -1,0 +1,1 @@
+"""Finding the fastest deployment whose answers stay within an error budget."""
