@@ -53,7 +53,9 @@ def pages(folder, count, seed):
         words = draw.sample(PASSAGE.split() + [str(draw.randint(10, 9999)) for _ in range(30)], 150)
         lines, size = textwrap.wrap(" ".join(words), draw.randint(35, 60))[:12], draw.randint(20, 30)
         page = Image.new("RGB", (1000, 760), "white")
-        ImageDraw.Draw(page).multiline_text((40, 40), "\n".join(lines), "black", ImageFont.load_default(size), spacing=24)
+        ImageDraw.Draw(page).multiline_text(
+            (40, 40), "\n".join(lines), "black", ImageFont.load_default(size), spacing=24
+        )
         page.save(path := f"{folder}/{index}.png")
         found[path] = lines
     return found

@@ -1,6 +1,6 @@
 """The backend's calls."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -40,8 +40,10 @@ class OrtBackend(ui.Backend):
         return graph
 
     @classmethod
-    def quantise(cls, graph: ui.Graph, samples: Sequence[Mapping[str, NDArray[Any]]], path: Path) -> bool:
-        calibrate(graph, samples, path)
+    def quantise(
+        cls, graph: ui.Graph, samples: Sequence[Mapping[str, NDArray[Any]]], spared: Collection[str], path: Path
+    ) -> bool:
+        calibrate(graph, samples, spared, path)
         return True
 
     def init(self, option: ui.RuntimeOption) -> None:

@@ -1,7 +1,7 @@
 """int8 from the engine's own quantiser, as Q/DQ nodes that any engine reads alike."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -25,21 +25,28 @@ class _Samples:
         return next(self._left, None)
 
 
-def calibrate(graph: ui.Graph, samples: Sequence[Mapping[str, NDArray[Any]]], path: Path) -> None:
+def calibrate(
+    graph: ui.Graph, samples: Sequence[Mapping[str, NDArray[Any]]], spared: Collection[str], path: Path
+) -> None:
     engine.module()
     from onnxruntime import quantization
 
-    operators = [node.op_type for node in graph.nodes()]
+    model, operators = _prepared(graph), [node.op_type for node in graph.nodes()]
     convolutional = operators.count("Conv") > operators.count("MatMul")
     logging.getLogger().addHandler(logging.NullHandler())  # Else the tool's advice is printed.
     quantization.quantize_static(
-        _prepared(graph),
+        model,
         path,
         _Samples(samples),
         op_types_to_quantize=_WEIGHTED + _BETWEEN_CONVOLUTIONS * convolutional,
+        nodes_to_exclude=[node.name for node in model.graph.node if node.output[0] in spared],
         per_channel=True,
         activation_type=quantization.QuantType.QUInt8,
-        extra_options={"MatMulConstBOnly": True, "CalibMovingAverage": True, "CalibMaxIntermediateOutputs": None},
+        extra_options={
+            "MatMulConstBOnly": True,
+            "CalibMovingAverage": True,
+            "OpTypesToExcludeOutputQuantization": ["Gemm", "MatMul"],
+        },
     )
     onnx.save(_with_even_zero_points(onnx.load(path)), path)
 
@@ -54,6 +61,8 @@ def _prepared(graph: ui.Graph) -> onnx.ModelProto:
         model.graph.initializer.append(node.attribute[0].t)
         model.graph.initializer[-1].name = node.output[0]
         model.graph.node.remove(node)
+    for index, node in enumerate(model.graph.node):
+        node.name = node.name or f"{node.op_type}.{index}"
     return model
 
 

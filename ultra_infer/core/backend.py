@@ -97,8 +97,13 @@ class Backend(ABC):
         return graph.save(folder / "model.onnx").file()
 
     @classmethod
-    def quantise(cls, graph: Graph, samples: Sequence[Mapping[str, Array]], path: Path) -> bool:
-        """Writes the graph to `path` in int8, with standard Q/DQ nodes that suit `samples`. False if it has no tool."""
+    def quantise(
+        cls, graph: Graph, samples: Sequence[Mapping[str, Array]], spared: Collection[str], path: Path
+    ) -> bool:
+        """Writes the graph to `path` in int8, with standard Q/DQ nodes that suit `samples`. False if it has no tool.
+
+        The nodes that make the tensors in `spared` stay in floats.
+        """
         return False
 
     def allocate(self, info: TensorInfo) -> Buffer:

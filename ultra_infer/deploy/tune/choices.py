@@ -25,10 +25,13 @@ class Engine:
     shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     calibrated: Path | None = None
     """An int8 graph in place of the model's own."""
+    spared: float = 0.0
+    """The share of its first layers that stay in floats."""
 
     def __str__(self) -> str:
         precision = self.precision or "as stored"
         words = [self.backend, f"int8+{precision}" if self.calibrated and precision != "int8" else precision]
+        words += [f"from {self.spared:.0%} on"] if self.spared else []
         words += [f"{self.threads} thread" + "s" * (self.threads > 1)] if self.threads else []
         return " ".join(words + ["static"] * bool(self.shapes))
 

@@ -62,7 +62,7 @@ class Contest:
 
     def begin(self, reference: Choice, items: Sequence[tuple[str, Any]], allowed: bool) -> None:
         """`items` are the inputs with their names. It takes as many as the time allows."""
-        self.best, self._holder, self._speedup = reference, (trial := self.open(reference)), 1.0
+        self.best, self._holder, self.speedup = reference, (trial := self.open(reference)), 1.0
         self._generates, start = self.gate.unit == "generated tokens", time.monotonic()
         with progress("Running the reference", len(items)) as advance:
             for name, item in items[: _MOST_PROMPTS if self._generates else None]:
@@ -111,7 +111,7 @@ class Contest:
                 self.close()
                 if self.winner:
                     self.rows[self.winner] = replace(self.rows[self.winner], verdict="overtaken")
-                self.best, self._holder, self._speedup, self.winner = choice, trial, row.speedup or 1, len(self.rows)
+                self.best, self._holder, self.speedup, self.winner = choice, trial, row.speedup or 1, len(self.rows)
         self.rows.append(row)
         self._usual = time.monotonic() - start
         return won
@@ -139,7 +139,7 @@ class Contest:
         won = passes and (self.winner is None or (ratio > MARGIN and low > 1))
         slower = "slower" if ratio < 1 / MARGIN else "not clearly faster"
         verdict = "chosen" if won else slower if passes else f"its error is above {self.gate.limit:g}"
-        return _measured(Row(str(choice), verdict, self._speedup * ratio, error=error), trial, times[trial]), won
+        return _measured(Row(str(choice), verdict, self.speedup * ratio, error=error), trial, times[trial]), won
 
     def _count(self, choice: Choice) -> int:
         """Whole batches of both rivals, and two at least, so that decoding overlaps the engine."""

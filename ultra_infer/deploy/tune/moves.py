@@ -1,5 +1,6 @@
 """What to try, one setting at a time, with the likeliest gains first. Each move starts from the best so far."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
@@ -21,6 +22,7 @@ from ultra_infer.vision.image import can_be_reduced
 
 PICTURE_TASKS = ("classify", "detect", "segment")
 LEAST_TO_CALIBRATE = 8
+_SPARED = (0, 0.1, 0.25, 0.5)
 _BATCH_SIZES = (1, 2, 4, 8, 16, 32)
 
 
@@ -97,8 +99,8 @@ class Moves:
         if "reduce_jpeg" in contest.best.options:
             self._option("reduce_jpeg")
         for role in self._worth_it:
-            for engine in self._calibrated(role):
-                contest.challenge(contest.best.with_engine(role, **engine))
+            if not fixed.precision and self._space.can_calibrate(role):
+                self._int8(role)
         if self._task == "ocr" or (throughput and self._task in (*PICTURE_TASKS, "embed", "generate")):
             self._batch_sizes()
         if self._task == "generate" and not throughput and "speculate" not in self._space.plan.settings.options:
@@ -110,15 +112,17 @@ class Moves:
     def _as_fixed(self) -> Iterator[Choice]:
         """The search starts from a candidate that has what the flags ask for in every graph."""
         wanted = self._fixed.precision
-        for rank in range(max(len(self._space.backends(role, self._fixed.backend)) for role in self._roles)):
+        ranks = range(max(len(self._space.backends(role, self._fixed.backend)) for role in self._roles))
+        calibrates = [role for role in self._roles if wanted == "int8" and self._space.can_calibrate(role)]
+        for spared, rank in itertools.product(_SPARED if calibrates else [0], ranks):
             choice = self._reference
             for role in self._roles:
                 backends = self._space.backends(role, self._fixed.backend)
                 choice = choice.with_engine(role, backend=backends[min(rank, len(backends) - 1)].name)
-                if wanted == "int8" and self._space.can_calibrate(role):
-                    if (path := self._calibrate(role)) is None:
+                if role in calibrates:
+                    if (path := self._calibrate(role, spared)) is None:
                         return
-                    choice = choice.with_engine(role, calibrated=path)
+                    choice = choice.with_engine(role, calibrated=path, spared=spared)
                 choice = choice.with_engine(role, precision=wanted or choice.engines[role].precision)
             yield choice
 
@@ -132,18 +136,31 @@ class Moves:
                 if precision in (None, *one.support.precisions) and not (widened and precision != now):
                     yield one.name, precision
 
-    def _calibrated(self, role: str) -> Iterator[dict[str, Any]]:
-        """What is left in floats around the int8 kernels may itself run in bf16."""
-        if self._fixed.precision or not self._space.can_calibrate(role) or not (path := self._calibrate(role)):
-            return
-        for precision in ("int8", "bf16"):
-            for one in self._space.backends(role, self._fixed.backend):
-                if {"int8", precision} <= set(one.support.precisions):
-                    yield {"backend": one.name, "precision": precision, "calibrated": path}
+    def _int8(self, role: str) -> None:
+        """While the error is what stops it, ever more of the first layers stay in floats. Those may run in bf16."""
+        contest = self._contest
+        backends = self._space.backends(role, self._fixed.backend)
+        backends.sort(key=lambda one: one.name != contest.best.engines[role].backend)
+        engines = [
+            {"backend": one.name, "precision": precision}
+            for one in backends
+            for precision in ("int8", "bf16")
+            if {"int8", precision} <= set(one.support.precisions)
+        ]
+        for spared in _SPARED if engines else ():
+            if (path := self._calibrate(role, spared)) is None:
+                return
+            for engine in engines:
+                before = contest.speedup
+                contest.challenge(contest.best.with_engine(role, calibrated=path, spared=spared, **engine))
+                if ((row := contest.rows[-1]).error or 0) > contest.gate.limit:
+                    break
+            if (row.error or 0) <= contest.gate.limit or (row.speedup or 0) < before * MARGIN:
+                return
 
-    def _calibrate(self, role: str) -> Path | None:
-        contest, path = self._contest, self._scratch / f"{self._roles.index(role)}.onnx"
-        name = f"{role}: " * (len(self._roles) > 1) + "int8"
+    def _calibrate(self, role: str, spared: float) -> Path | None:
+        contest, path = self._contest, self._scratch / f"{self._roles.index(role)}-{spared}.onnx"
+        name, model = f"{role}: " * (len(self._roles) > 1) + "int8", Path(str(self._space.options[role].model))
         if not self._calibrating:
             contest.skip(name, f"calibrating needs at least {LEAST_TO_CALIBRATE} inputs")
         elif not contest.has_time:
@@ -151,9 +168,7 @@ class Moves:
         elif not path.exists():
             try:
                 with progress(f"Calibrating {name}"), closing(contest.open(self._reference)) as trial:
-                    trial.ask(
-                        Loaded.calibrate, role, Path(str(self._space.options[role].model)), self._calibrating, path
-                    )
+                    trial.ask(Loaded.calibrate, role, model, self._calibrating, spared, path)
             except FAILURES as error:
                 contest.skip(name, error)
                 return None

@@ -92,8 +92,8 @@ class Loaded:
         same_size = getattr(getattr(self._task, "_preprocess", None), "size", None) is not None
         return Survey(shares, shapes, self._task.batch_size, same_size)
 
-    def calibrate(self, role: str, model: Path, items: Sequence[Any], path: Path) -> None:
-        """Has the first backend that can do it write the role's graph in int8."""
+    def calibrate(self, role: str, model: Path, items: Sequence[Any], share: float, path: Path) -> None:
+        """Has the first backend that can do it write the role's graph in int8, but for a `share` at its start."""
         samples: list[dict[str, Array]] = []
         random = np.random.default_rng(0)
 
@@ -112,7 +112,7 @@ class Loaded:
             raise UnsupportedError("the inputs that calibrate never reach this graph")
         for name in registry.names():
             try:
-                if registry.backend_class(name).quantise(graph, samples, path):
+                if registry.backend_class(name).quantise(graph, samples, _delicate(graph, share), path):
                     return
             except Exception as error:  # A tool that fails costs only its candidates.
                 reasons.append(f"{name}: {error}")
@@ -122,6 +122,15 @@ class Loaded:
         """The peak memory so far, and the warnings."""
         said = (str(one.message) for one in self._warnings or () if issubclass(one.category, AccuracyWarning))
         return self._peak[0], list(dict.fromkeys(said))
+
+
+def _delicate(graph: Graph, share: float) -> set[str]:
+    """Rounding costs most in the first layers, and from the last one on, where boxes and scores share a tensor."""
+    nodes = graph.model.graph.node
+    layers = [index for index, node in enumerate(nodes) if node.op_type in ("Conv", "Gemm", "MatMul")]
+    if len(layers) < 2:
+        raise UnsupportedError("it has too few layers to gain from int8")
+    return {node.output[0] for node in (*nodes[: layers[int(len(layers) * share)]], *nodes[layers[-1] :])}
 
 
 _here: list[Loaded] = []
