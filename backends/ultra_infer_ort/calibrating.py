@@ -44,7 +44,6 @@ def calibrate(
         activation_type=quantization.QuantType.QUInt8,
         extra_options={
             "MatMulConstBOnly": True,
-            "CalibMovingAverage": True,
             "OpTypesToExcludeOutputQuantization": ["Gemm", "MatMul"],
         },
     )
