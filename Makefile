@@ -23,9 +23,8 @@ lint: .venv-dev/installed
 	.venv-dev/bin/mypy
 	.venv-dev/bin/lint-imports
 
-bench: .venv-live/installed .venv-peers/installed
-	.venv-peers/bin/python -m pip uninstall --quiet --yes torchvision  # It is not needed, and breaks beside this torch.
-	.venv-live/bin/python benchmarks/all.py
+bench: .venv-live/installed .venv-peers/llama
+	.venv-live/bin/python benchmarks/all.py $(ONLY)
 
 matrix: .venv-dev/installed
 	.venv-dev/bin/python docs/support_matrix.py
@@ -35,6 +34,13 @@ matrix: .venv-dev/installed
 .venv-live/installed: REQUIREMENTS = -e '.[dev]' -r tests/requirements-live.txt
 .venv-peers/installed: REQUIREMENTS = -r benchmarks/requirements-peers.txt
 .venv-live/installed: tests/requirements-live.txt
+
+# llama.cpp is compiled for this CPU, which needs a C++ compiler.
+.venv-peers/llama: .venv-peers/installed
+	.venv-peers/bin/python -m pip uninstall --quiet --yes torchvision  # It is not needed, and breaks beside this torch.
+	CMAKE_ARGS="-DGGML_NATIVE=ON -DLLAVA_BUILD=OFF -DLLAMA_BUILD_COMMON=OFF -DLLAMA_BUILD_TOOLS=OFF" \
+		.venv-peers/bin/python -m pip install --quiet --no-cache-dir --no-binary llama-cpp-python llama-cpp-python
+	touch $@
 
 # Two versions of one package, so each gets a folder of its own.
 .venv-live/tensorrt-%: .venv-live/installed

@@ -1,14 +1,38 @@
 """Every benchmark, or those that are named. Run nothing else on the machine meanwhile."""
 
+import datetime
 import importlib
+import json
+import subprocess
 import sys
 from importlib.metadata import version
 
-from harness import THREADS
+import harness
+from generate import PEERS
+from publish import RESULTS, publish
 from ultra_infer.core.machine import cpu_name
 
-if __name__ == "__main__":
-    engines = ", ".join(f"{name} {version(name)}" for name in ("onnxruntime", "openvino"))
-    print(f"{cpu_name()}, {THREADS} threads, {engines}. Each figure is a median, with its quartiles.")
-    for name in sys.argv[1:] or ("overhead", "classify", "rules", "generate"):
+NAMES = ("generate", "decoding", "vision_language", "classify", "ocr", "parts", "serve", "batch", "overhead", "rules")
+_OURS = ("onnxruntime", "openvino", "pillow", "rapidocr", "torch", "transformers")
+_PEERS = ("onnxruntime-genai", "openvino-genai", "llama-cpp-python")
+
+
+def peer_versions():
+    script = f"from importlib.metadata import version; print(*map(version, {_PEERS}))"
+    return dict(zip(_PEERS, subprocess.check_output([PEERS, "-c", script], text=True).split(), strict=True))
+
+
+def main(names):
+    for name in names:
+        harness.ROWS.clear()
         importlib.import_module(name).main()
+        versions = {one: version(one) for one in _OURS} | (peer_versions() if name == "generate" else {})
+        run = {"date": str(datetime.date.today()), "cpu": cpu_name(), "threads": harness.THREADS, "versions": versions}
+        results = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
+        results[name] = run | {"rows": harness.ROWS}
+        RESULTS.write_text(json.dumps({one: results[one] for one in NAMES if one in results}, indent=1) + "\n")
+        publish()
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:] or NAMES)

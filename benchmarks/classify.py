@@ -1,4 +1,4 @@
-"""From a JPEG file to its label, beside a hand-written ONNX Runtime and Pillow script."""
+"""From a JPEG file to its label, beside hand-written scripts on each engine and Pillow."""
 
 import tempfile
 from functools import partial
@@ -6,53 +6,86 @@ from functools import partial
 import numpy as np
 from PIL import Image
 
-from harness import THREADS, onnx_file, photo, race, ratios, spread
+from harness import THREADS, alone, faster, onnx_file, race, ratios, report, tuned
+from inputs import crops, photo
 
-MODEL = "microsoft/resnet-50"
+RESNET, VIT = "microsoft/resnet-50", "google/vit-base-patch16-224"
+ORT, OPENVINO = "ONNX Runtime at fp32", "OpenVINO's defaults"
+_MEAN, _STD = np.float32([0.485, 0.456, 0.406]), np.float32([0.229, 0.224, 0.225])
 
 
-def by_hand(path, jpeg):
+def pixels(model, jpeg):
+    image = Image.open(jpeg).convert("RGB")
+    if model == VIT:
+        values = np.asarray(image.resize((224, 224), Image.Resampling.BILINEAR), np.float32) / 127.5 - 1
+    else:
+        width, height = (256 * side // min(image.size) for side in image.size)
+        left, top = (width - 224) // 2, (height - 224) // 2
+        image = image.resize((width, height), Image.Resampling.BICUBIC).crop((left, top, left + 224, top + 224))
+        values = (np.asarray(image, np.float32) / 255 - _MEAN) / _STD
+    return {"pixel_values": np.ascontiguousarray(values.transpose(2, 0, 1)[None])}
+
+
+def on_ort(model, jpeg):
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = THREADS
-    session = onnxruntime.InferenceSession(path, options)
-    mean, std = np.float32([0.485, 0.456, 0.406]), np.float32([0.229, 0.224, 0.225])
-
-    def call():
-        image = Image.open(jpeg).convert("RGB")
-        width, height = (256 * side // min(image.size) for side in image.size)
-        left, top = (width - 224) // 2, (height - 224) // 2
-        image = image.resize((width, height), Image.Resampling.BICUBIC).crop((left, top, left + 224, top + 224))
-        pixels = ((np.asarray(image, np.float32) / 255 - mean) / std).transpose(2, 0, 1)[None]
-        return session.run(None, {"pixel_values": np.ascontiguousarray(pixels)})[0].argmax()
-
-    return call
+    session = onnxruntime.InferenceSession(onnx_file(model), options)
+    return lambda jpeg=jpeg: session.run(None, pixels(model, jpeg))[0][0]
 
 
-def ours(precision, jpeg):
+def on_openvino(model, jpeg):
+    import openvino
+
+    compiled = openvino.Core().compile_model(onnx_file(model), "CPU", {"INFERENCE_NUM_THREADS": THREADS})
+    return lambda: compiled(pixels(model, jpeg))[0].argmax()
+
+
+def ours(source, jpeg, **settings):
     import ultra_infer as ui
 
-    task = ui.load(MODEL, backend="fastest", precision=precision, threads=THREADS)
-    print(f"fastest in {precision} is {task.backend_name}", flush=True)
-    return partial(task.predict, jpeg)
+    task = ui.load(source, threads=THREADS, **settings)
+    return lambda jpeg=jpeg: task.predict(jpeg).label_ids[0]
+
+
+def normalising():
+    from ultra_infer.vision.preprocess import Preprocessor
+    from ultra_infer.vision.steps import Normalize, Step
+
+    return partial(Preprocessor([Step(normalize=Normalize())]), Image.new("RGB", (224, 224)))
+
+
+def agreement(model, file, unseen):
+    """For each picture that fp32 scores above 0.5, whether the tuned deployment gives its label."""
+    script, label = on_ort(model, None), ours(file, None)
+    scored = ((jpeg, script(jpeg)) for jpeg in unseen)
+    return [label(jpeg) == logits.argmax() for jpeg, logits in scored if np.exp(logits - logits.max()).sum() < 2]
 
 
 def main():
-    import ultra_infer as ui
-    from ultra_infer_openvino import OpenVinoBackend
-
-    offered = OpenVinoBackend.probe(ui.RuntimeOption()).devices["cpu"].precisions
-    precisions = [name for name in ("fp32", "bf16") if name in offered]
     with tempfile.TemporaryDirectory() as folder:
-        jpeg = photo(folder)
-        rivals = {name: partial(ours, name, jpeg) for name in precisions}
-        times = race({"script": partial(by_hand, onnx_file(MODEL), jpeg), **rivals})
-    print(f"JPEG to label, the script: {spread(times['script'], 1e3)} ms")
-    for name in precisions:
-        speed = spread(ratios(times["script"], times[name]))
-        print(f"JPEG to label, ours in {name}: {spread(times[name], 1e3)} ms, {speed} times as fast")
-
-
-if __name__ == "__main__":
-    main()
+        jpeg, large, file = photo(folder), photo(folder, (4000, 3000)), f"{folder}/tuned.yaml"
+        crops(f"{folder}/crops", 180, 0)
+        unseen = crops(f"{folder}/unseen", 270, 1)
+        for model, name, least in ((RESNET, "ResNet-50", 3), (VIT, "ViT", 2)):
+            chosen = tuned(model, f"{folder}/crops", file, "--threads", THREADS)
+            rivals = {"tuned": partial(ours, file, jpeg), ORT: partial(on_ort, model, jpeg)}
+            if model == RESNET:
+                rivals |= {OPENVINO: partial(on_openvino, model, jpeg), "normalising": normalising}
+                rivals["fastest"] = partial(ours, model, jpeg, backend="fastest")
+            times = race(rivals)
+            faster(f"{name}, tuned", times, "tuned", ORT, least, chosen)
+            same = alone(agreement, model, file, unseen)
+            detail = f"{sum(same)} of {len(same)} crops that `tune` never saw"
+            report(f"{name}, tuned", "share of labels kept", [sum(same) / len(same)], ">= 0.98", detail)
+            if model == RESNET:
+                faster(f"{name}, tuned", times, "tuned", OPENVINO, 1.4)
+                report(
+                    f"{name}, tuned",
+                    "share of the time that normalising takes",
+                    ratios(times["normalising"], times["tuned"]),
+                )
+                faster(f"{name}, `fastest` at fp32", times, "fastest", ORT)
+        times = race({"ours": partial(ours, RESNET, large, backend="fastest"), ORT: partial(on_ort, RESNET, large)})
+        faster("ResNet-50 on 12 megapixels, fp32", times, "ours", ORT, 3)

@@ -8,9 +8,10 @@ import os
 import random
 import sys
 import time
-from pathlib import Path
 
-THREADS, CONTEXT = 2, 1280
+from harness import THREADS, peak_memory
+
+CONTEXT = 1280
 
 
 def ours(backend, precision, checkpoint, folder):
@@ -88,11 +89,6 @@ def llama_cpp(checkpoint, folder):
             tick(index + 1)
 
     return generate
-
-
-def peak_memory():
-    lines = Path("/proc/self/status").read_text().splitlines()
-    return next(int(line.split()[1]) * 1024 for line in lines if line.startswith("VmHWM"))
 
 
 def main():

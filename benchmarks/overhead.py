@@ -2,11 +2,12 @@
 
 import tempfile
 from functools import partial
+from statistics import median
 
 import numpy as np
 import onnx.parser
 
-from harness import THREADS, onnx_file, race, ratios, spread
+from harness import THREADS, onnx_file, race, ratios, report
 
 TINY = '<ir_version: 8, opset_import: ["": 17]> tiny (float[1, 4] x) => (float[1, 4] y) { y = Relu(x) }'
 
@@ -42,11 +43,5 @@ def main():
         ):
             for backend, bare in (("ort", bare_ort), ("openvino", bare_openvino)):
                 times = race({"ours": partial(ours, backend, path, feed), "bare": partial(bare, path, feed)})
-                print(
-                    f"{label} on {backend}: bare {spread(times['bare'], scale)} {unit}, ours "
-                    f"{spread(times['ours'], scale)} {unit}, ratio {spread(ratios(times['ours'], times['bare']))}"
-                )
-
-
-if __name__ == "__main__":
-    main()
+                detail = " and ".join(f"{median(seconds) * scale:.3g}" for seconds in times.values()) + f" {unit}"
+                report(f"{label} on {backend}", "time over the bare engine's", ratios(*times.values()), "", detail)

@@ -1,10 +1,10 @@
 """What the defect rules add to a first load: their own time, over that of the rest of the load, imports aside."""
 
 import time
-from importlib.metadata import files
 from unittest import mock
 
-from harness import THREADS, onnx_file, process, spread
+import ocr
+from harness import THREADS, alone, onnx_file, report
 
 
 def added(path, backend):
@@ -29,15 +29,8 @@ def added(path, backend):
 
 def main():
     models = {name: onnx_file(name) for name in ("microsoft/resnet-50", "google/vit-base-patch16-224")}
-    models |= {file.stem: str(file.locate()) for file in files("rapidocr") if file.suffix == ".onnx"}
+    models |= {f"PP-OCR's {role}": path for role, path in ocr.models().items()}
     for name, path in models.items():
         for backend in ("ort", "openvino"):
-            shares = []
-            for _ in range(5):
-                with process() as pool:
-                    shares.append(pool.submit(added, path, backend).result())
-            print(f"the rules add {spread(shares, 100)} % to loading {name} on {backend}")
-
-
-if __name__ == "__main__":
-    main()
+            shares = [100 * alone(added, path, backend) for _ in range(3)]
+            report(f"Loading {name} on {backend}", "% that the defect rules add", shares)

@@ -46,9 +46,12 @@ class Row:
 class Contest:
     """Starts with the reference, whose answers are right by definition. Two candidates are loaded at a time."""
 
-    def __init__(self, template: Template, gate: Gate, together: bool, scratch: Path, seconds: float) -> None:
+    def __init__(
+        self, template: Template, task: str, gate: Gate, together: bool, scratch: Path, seconds: float
+    ) -> None:
         self._template, self.gate, self._together, self._scratch = template, gate, together, scratch
         self._seconds, self._deadline, self._usual = seconds, time.monotonic() + seconds, 0.0
+        self._task, self._generates = task, task == "generate"
         self._holder: Trial | None = None
         self._tried: list[Choice] = []
         self._expected: list[Any] = []
@@ -57,13 +60,16 @@ class Contest:
         """Which of `rows`. None until one that the user allows has passed."""
 
     def open(self, choice: Choice) -> Trial:
-        write_yaml(file := self._scratch / "candidate.yaml", self._template.values(choice))
+        values = self._template.values(choice)
+        if self._task == "classify":  # One score alone would look like a model with one output.
+            values["options"] = values.get("options", {}) | {"top_k": 2}
+        write_yaml(file := self._scratch / "candidate.yaml", values)
         return Trial(file)
 
     def begin(self, reference: Choice, items: Sequence[tuple[str, Any]], allowed: bool) -> None:
         """`items` are the inputs with their names. It takes as many as the time allows."""
         self.best, self._holder, self.speedup = reference, (trial := self.open(reference)), 1.0
-        self._generates, start = self.gate.unit == "generated tokens", time.monotonic()
+        start = time.monotonic()
         with progress("Running the reference", len(items)) as advance:
             for name, item in items[: _MOST_PROMPTS if self._generates else None]:
                 try:
@@ -143,7 +149,7 @@ class Contest:
 
     def _count(self, choice: Choice) -> int:
         """Whole batches of both rivals, and two at least, so that decoding overlaps the engine."""
-        if not self._together or self.gate.unit == "characters":  # OCR's batches are of lines.
+        if not self._together or self._task == "ocr":  # OCR's batches are of lines.
             return max(self._timed, 1 + self._together)
         largest = max(one.batch_size or self._batch_size for one in (choice, self.best))
         return largest * max(self._timed // largest, 1 if self._generates else 2)

@@ -46,10 +46,10 @@ class Gate:
 
 def _labels(got: Any, expected: Any) -> Tally:
     """Where the model is unsure, any rounding changes the label."""
-    sure = expected.scores[0] > _SURE or len(expected.scores) == 1
+    sure = expected.scores[0] > _SURE
     same = got.label_ids[0] == expected.label_ids[0]
     if len(expected.scores) == 1:  # With one output, the answer is the side that its score falls on.
-        same &= (got.scores[0] > _SURE) == (expected.scores[0] > _SURE)
+        return float((got.scores[0] > _SURE) != sure), 1
     return float(sure and not same), sure
 
 

@@ -62,7 +62,9 @@ def tune(
         tempfile.TemporaryDirectory(
             prefix=".tune-", dir=output.parent
         ) as name,  # It fails now if nothing can be saved.
-        closing(Contest(template, gate, throughput, scratch := Path(name).absolute(), seconds)) as contest,
+        closing(
+            Contest(template, space.plan.task, gate, throughput, scratch := Path(name).absolute(), seconds)
+        ) as contest,
     ):
         reference = space.reference([item for _, item in items[apart:]])
         contest.begin(reference, items[apart:], space.allows(reference))
