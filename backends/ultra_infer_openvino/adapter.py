@@ -48,7 +48,9 @@ class OpenVinoBackend(ui.Backend):
         self._decoder = decoder = find_decoder(graph) if graph and option.device_kind == "cpu" else None
         if decoder:  # Its plain form is compiled only if someone asks for that.
             self._stateful = compile_model(
-                lambda: make_stateful(read_graph(decoder.graph, self._weights), decoder.spec), option
+                lambda: make_stateful(read_graph(decoder.graph, self._weights), decoder.spec),
+                option,
+                only_logits=len(self._outputs) == len(decoder.spec.tensors) + 1,
             )
         else:
             _, self._compile = self._requests, None

@@ -30,7 +30,7 @@ class Settings(pydantic.BaseModel):
         return str(value).upper()
 
 
-def properties(option: ui.RuntimeOption) -> dict[str, Any]:
+def properties(option: ui.RuntimeOption, only_logits: bool = False) -> dict[str, Any]:
     settings = option.settings("openvino", Settings)
     found: dict[str, Any] = {
         # Left alone, it computes in bf16 or fp16 wherever the device has them.
@@ -47,6 +47,9 @@ def properties(option: ui.RuntimeOption) -> dict[str, Any]:
             # Both quantise what the model did not ask to have quantised.
             found["DYNAMIC_QUANTIZATION_GROUP_SIZE"] = 0
             found["KV_CACHE_PRECISION"] = found["INFERENCE_PRECISION_HINT"]
+        elif only_logits and "bf16" in engine.probe().devices["cpu"].precisions:
+            # Its activations are rounded to 8 bits in any case, and attention over a long prompt takes half the time.
+            found["INFERENCE_PRECISION_HINT"] = PRECISIONS["bf16"]
     return found
 
 
@@ -65,9 +68,9 @@ def _compute_type(option: ui.RuntimeOption) -> str:
     return "fp16"
 
 
-def compile_model(read: Callable[[], Any], option: ui.RuntimeOption) -> Any:
-    """`read` is not called if the program is cached."""
-    core, config = engine.core(), properties(option)
+def compile_model(read: Callable[[], Any], option: ui.RuntimeOption, only_logits: bool = False) -> Any:
+    """`read` is not called if the program is cached. `only_logits` marks a decoder that has no sampler in it."""
+    core, config = engine.core(), properties(option, only_logits)
     device = engine.device_name(option.device_kind, option.device_index)
     # On a CPU, compiling takes no longer than reading a program back, which holds all the weights again.
     if not option.program_cache or option.device_kind == "cpu":

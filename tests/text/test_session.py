@@ -187,6 +187,27 @@ def test_both_engines_read_narrow_weights_as_the_standard_graph_does(model, tiny
     assert 0 < np.abs(same_weights - full).mean() < most * full.std()
 
 
+def test_int4_keeps_at_most_a_fifth_of_the_layers_weights_at_8_bits(tiny):
+    with ui.load(tiny, precision="int4") as narrow:
+        stored = [
+            one for one in narrow._shared.decoder.graph.tensors() if "layers" in one.name and "weight" in one.name
+        ]
+    wide, slim = (sum(np.prod(one.dims) for one in stored if one.data_type == kind) for kind in (2, 21))
+    assert 0 < wide <= 0.2 * (wide + slim)
+
+
+def test_a_long_prompt_after_a_short_cached_start_gives_the_answer_of_a_new_session(model):
+    ids, config = list(range(1000, 1600)), Config(temperature=0, max_new_tokens=3)
+    with model.session() as new, model.session() as begun:
+        begun.prefill([ids[:20]])
+        assert begun.generate([ids[20:]], config).tokens == new.generate([ids], config).tokens
+
+
+def test_a_dump_of_the_decoder_is_refused(tiny):
+    with pytest.raises(ui.ConfigError, match="'logits' stays inside the decoder's engine"):
+        ui.load(tiny, dumps=["logits"])
+
+
 def test_a_device_backend_generates_with_the_sampler_in_its_graph(tiny):
     config, stub = Config(temperature=1, seed=1, max_new_tokens=4), {"ascend": {"runtime": "stub"}}
     with (

@@ -29,6 +29,11 @@ def build(plan: Plan) -> TextGenerator:
     config, generation = plan.config("config.json"), plan.config("generation_config.json")
     text = config.get("text_config") or config
     decoder = Decoder(graphs, role, plan.graphs[role], plan.settings.batch_size or _SEQUENCES)
+    own = {role, *decoder.inputs, *(info.name for info in decoder.graph.outputs)}
+    if inside := [name for name in plan.settings.dumps if name.removeprefix(f"{role}/") in own]:
+        raise SettingError(
+            ("dumps",), f"{inside[0]!r} stays inside the decoder's engine. `ultra-infer trace` saves it."
+        )
     tokenizer, images = Tokenizer(folder), None
     if plan.has(VISION):
         images = ImageEncoder(graphs, folder, options.image_size, options.image_splitting, options.channel_order)
