@@ -132,8 +132,7 @@ class Moves:
         others = ("int8", "int4") if role == self._space.decoder and stored == "fp32" else FLOAT_PRECISIONS[:0:-1]
         for precision in [now] if self._fixed.precision else dict.fromkeys([*others, now]):
             for one in backends:
-                widened = precision == "fp16" and self._space.options[role].device_kind == "cpu" and one is backends[0]
-                if precision in (None, *one.support.precisions) and not (widened and precision != now):
+                if precision in (None, *one.support.precisions):
                     yield one.name, precision
 
     def _int8(self, role: str) -> None:
