@@ -15,7 +15,7 @@ NAMES = {
         State StateSpec StateTensor Task TensorInfo UltraInferError UnsupportedError is_built_with_om
         is_built_with_openvino is_built_with_ort is_built_with_trt load GenerationConfig Sampler""",
     graph: """GraphBuilder Node Replacement WeightFile cached_attention computing_in convert_floats
-        pruned quantised_projection expand float_precision
+        pruned quantised_projection expand float_precision SATURATION lacks_vnni
         inline_functions is_external is_quantised lower_opset nodes_of pack replace_nodes replacing subgraphs unpack""",
     conformance: "Result contract_tests run_contract run_operators",
     debug: "Diff Divergence Layer Trace TracedTensor diff diff_traces trace",
@@ -25,7 +25,7 @@ NAMES = {
 @pytest.mark.parametrize("module", NAMES, ids=lambda module: module.__name__)
 def test_the_public_names_are_these(module):
     assert sorted(module.__all__) == sorted(NAMES[module].split())
-    assert all(callable(getattr(module, name)) for name in module.__all__)
+    assert all(hasattr(module, name) for name in module.__all__)
 
 
 def test_a_backend_must_write_only_four_calls():

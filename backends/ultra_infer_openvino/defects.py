@@ -3,7 +3,7 @@
 import math
 
 import ultra_infer as ui
-from ultra_infer.graph import Node, computing_in, expand
+from ultra_infer.graph import SATURATION, Node, computing_in, expand
 from ultra_infer_openvino import repairs
 from ultra_infer_openvino.integers import MULTIPLIES, NARROWED, THROUGH_FLOATS, holds_more_than, is_data
 
@@ -54,6 +54,7 @@ def _has_new_version(node: Node, version: int) -> bool:
 
 DEFECTS = (
     # Numbers
+    SATURATION,
     ui.Defect(
         "*",
         "it computes float64 as float32",

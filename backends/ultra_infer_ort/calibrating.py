@@ -9,6 +9,7 @@ import onnx
 from numpy.typing import NDArray
 
 import ultra_infer as ui
+from ultra_infer.graph import lacks_vnni
 from ultra_infer_ort import engine
 
 _PER_CHANNEL_OPSET = 13
@@ -41,6 +42,7 @@ def calibrate(
         op_types_to_quantize=_WEIGHTED + _BETWEEN_CONVOLUTIONS * convolutional,
         nodes_to_exclude=[node.name for node in model.graph.node if node.output[0] in spared],
         per_channel=True,
+        reduce_range=lacks_vnni(),  # There, the fast kernels are exact only for weights of 7 bits.
         activation_type=quantization.QuantType.QUInt8,
         extra_options={
             "MatMulConstBOnly": True,

@@ -1,7 +1,7 @@
 """Where ONNX Runtime is known to give a wrong answer without a word."""
 
 import ultra_infer as ui
-from ultra_infer.graph import Node, computing_in, expand
+from ultra_infer.graph import SATURATION, Node, computing_in, expand
 
 
 def _is_dilated(node: Node) -> bool:
@@ -9,6 +9,7 @@ def _is_dilated(node: Node) -> bool:
 
 
 DEFECTS = (
+    SATURATION,
     ui.Defect(
         "Cast CastLike",
         "it wraps around a float that is out of range, which ONNX leaves undefined and its reference may make zero",

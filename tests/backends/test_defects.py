@@ -9,7 +9,7 @@ import ultra_infer as ui
 from ultra_infer.conformance.operators.cases import Case, load_cases
 from ultra_infer.conformance.operators.judging import judge
 from ultra_infer.conformance.worker import CrashError, Worker
-from ultra_infer.graph import nodes_of
+from ultra_infer.graph import SATURATION, lacks_vnni, nodes_of
 from ultra_infer_openvino import OpenVinoBackend
 from ultra_infer_ort import OrtBackend
 
@@ -24,6 +24,12 @@ def with_constant(operator, value, x, expected, kind="int64"):
 
 
 WITNESSES = {
+    "on an x86 CPU without VNNI": own(
+        "g (uint8[1, 2] x) => (uint8[1, 1] y) <int8[2, 1] w = {127, 127}, float s = {1}, float t = {500}, "
+        "uint8 z = {0}, int8 n = {0}> { y = QLinearMatMul(x, s, z, w, s, n, t, z) }",
+        np.uint8([[250, 250]]),
+        np.uint8([[127]]),
+    ),
     "it reads a stored empty": own(
         "g (int64[1] x) => (int64[?] y) { e = Constant<value = int64[0] {}>() "
         "s = Shape(e)  y = Concat<axis = 0>(s, x) }",
@@ -79,7 +85,7 @@ RULES = [
     pytest.param(name, rule, id=f"{name}: {rule.reason}")
     for name, backend in (("ort", OrtBackend), ("openvino", OpenVinoBackend))
     for rule in backend.defects
-    if rule.holds_for(backend.probe(ui.RuntimeOption()).version, "cpu")
+    if rule.holds_for(backend.probe(ui.RuntimeOption()).version, "cpu") and (rule is not SATURATION or lacks_vnni())
 ]
 
 

@@ -13,8 +13,10 @@ from ultra_infer.graph.opsets import lower_opset
 from ultra_infer.graph.packing import pack, unpack
 from ultra_infer.graph.quantising import quantised_projection
 from ultra_infer.graph.rewriting import Replacement, computing_in, inline_functions, nodes_of, replace_nodes
+from ultra_infer.graph.saturation import SATURATION, lacks_vnni
 
 __all__ = [
+    "SATURATION",
     "GraphBuilder",
     "Node",
     "Replacement",
@@ -27,6 +29,7 @@ __all__ = [
     "inline_functions",
     "is_external",
     "is_quantised",
+    "lacks_vnni",
     "lower_opset",
     "nodes_of",
     "pack",
