@@ -6,6 +6,7 @@ import json
 import subprocess
 import sys
 from importlib.metadata import version
+from pathlib import Path
 
 import harness
 from generate import PEERS
@@ -22,12 +23,18 @@ def peer_versions():
     return dict(zip(_PEERS, subprocess.check_output([PEERS, "-c", script], text=True).split(), strict=True))
 
 
+def cpu():
+    flags = Path("/proc/cpuinfo").read_text()
+    kinds = (f"{'with' if f'_{name.lower()}' in flags else 'without'} {name}" for name in ("VNNI", "bf16"))
+    return f"{cpu_name().replace('(R)', '').replace('Processor ', '')}, {' and '.join(kinds)}"
+
+
 def main(names):
     for name in names:
         harness.ROWS.clear()
         importlib.import_module(name).main()
         versions = {one: version(one) for one in _OURS} | (peer_versions() if name == "generate" else {})
-        run = {"date": str(datetime.date.today()), "cpu": cpu_name(), "threads": harness.THREADS, "versions": versions}
+        run = {"date": str(datetime.date.today()), "cpu": cpu(), "threads": harness.THREADS, "versions": versions}
         results = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
         results[name] = run | {"rows": harness.ROWS}
         RESULTS.write_text(json.dumps({one: results[one] for one in NAMES if one in results}, indent=1) + "\n")

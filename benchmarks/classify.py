@@ -69,7 +69,7 @@ def main():
         crops(f"{folder}/crops", 180, 0)
         unseen = crops(f"{folder}/unseen", 270, 1)
         for model, name, least in ((RESNET, "ResNet-50", 3), (VIT, "ViT", 2)):
-            chosen = tuned(model, f"{folder}/crops", file, "--threads", THREADS)
+            chosen = tuned(model, f"{folder}/crops", file, "--threads", THREADS, "--seconds", 600)
             rivals = {"tuned": partial(ours, file, jpeg), ORT: partial(on_ort, model, jpeg)}
             if model == RESNET:
                 rivals |= {OPENVINO: partial(on_openvino, model, jpeg), "normalising": normalising}

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import defaultdict
 from html import escape
 from pathlib import Path
 
@@ -26,20 +27,27 @@ def table(rows):
 
 
 def setting(results):
-    runs = list(results.values())
-    machines = " and ".join(sorted({f"{run['threads']} threads of an {run['cpu']}" for run in runs}))
-    versions = sorted({f"{name} {number}" for run in runs for name, number in run["versions"].items()})
-    return f"Measured on {machines}, with {', '.join(versions)}."
+    versions = sorted({f"{name} {number}" for run in results.values() for name, number in run["versions"].items()})
+    return f"The versions are {', '.join(versions)}."
 
 
-def chart(rows):
-    scale, height = _WIDTH / max(row["high"] for row in rows), _STEP * (len(rows) + 2)
+def machines(runs):
+    return "On " + " and on ".join(sorted({f"{run['threads']} threads of an {run['cpu']}" for run in runs}))
+
+
+def chart(groups):
+    rows = [row for title, group in groups.items() for row in (title, *group)]
+    scale = _WIDTH / max(row["high"] for group in groups.values() for row in group)
+    height = _STEP * (len(rows) + 2)
     yield f'<svg xmlns="http://www.w3.org/2000/svg" width="860" height="{height}" style="font: 12px sans-serif">'
     yield f'<rect width="860" height="{height}" fill="white"/>'
     yield '<text x="10" y="18" font-weight="bold">Times as fast as the peer, with quartiles. The line is 1.</text>'
     for index, row in enumerate(rows, 2):
+        if isinstance(row, str):
+            yield f'<text x="10" y="{index * _STEP + 4}" font-style="italic">{escape(row)}</text>'
+            continue
         y, (low, median, high) = index * _STEP, (round(row[key] * scale) for key in ("low", "median", "high"))
-        label = escape(f"{row['work']}, {row['measure'].removeprefix('speed ')}")
+        label = escape(f"{row['work']}, {row['measure'].removeprefix('speed ')}".replace("`", ""))
         colour = "#3274b5" if row["median"] >= 1 else "#d9822b"
         yield f'<text x="{_LEFT - 8}" y="{y + 4}" text-anchor="end">{label}</text>'
         yield f'<rect x="{_LEFT}" y="{y - 7}" width="{median}" height="14" fill="{colour}"/>'
@@ -52,14 +60,17 @@ def publish():
     results, page = json.loads(RESULTS.read_text()), DOCS / "performance.md"
 
     def filled(match):
-        rows = [row for name in match[2].split() for row in results.get(name, {}).get("rows", ())]
-        body = setting(results) if match[2] == "setting" else "\n".join(table(rows))
+        runs = [results[name] for name in match[2].split() if name in results]
+        lines = [f"{machines(runs)}:\n", *table(row for run in runs for row in run["rows"])]
+        body = setting(results) if match[2] == "setting" else "\n".join(lines)
         return f"{match[1]}\n{body}\n<!-- end -->"
 
     page.write_text(re.sub(r"(<!-- results: (.*?) -->).*?<!-- end -->", filled, page.read_text(), flags=re.S))
-    rows = [row for name in _CHARTED for row in results.get(name, {}).get("rows", ())]
-    if rows := [row for row in rows if row["measure"].startswith("speed over") and row["target"]]:
-        (DOCS / "speed.svg").write_text("\n".join(chart(rows)) + "\n")
+    groups = defaultdict(list)
+    for run in (results[name] for name in _CHARTED if name in results):
+        groups[machines([run])] += [r for r in run["rows"] if r["measure"].startswith("speed over") and r["target"]]
+    if groups:
+        (DOCS / "speed.svg").write_text("\n".join(chart(groups)) + "\n")
 
 
 if __name__ == "__main__":
