@@ -33,4 +33,4 @@ def main():
     for name, path in models.items():
         for backend in ("ort", "openvino"):
             shares = [100 * alone(added, path, backend) for _ in range(3)]
-            report(f"Loading {name} on {backend}", "% that the defect rules add", shares)
+            report(f"Loading {name} on {backend}", "% that the defect rules add", shares, "<= 10")

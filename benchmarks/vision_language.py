@@ -41,7 +41,9 @@ def main():
         jpeg, file = photo(folder), f"{folder}/tuned.yaml"
         crops(f"{folder}/crops", 8, 0)
         chosen = tuned(MODEL, f"{folder}/crops", file, "--option", "image_splitting=false", "--threads", THREADS)
-        rivals = {f"transformers at {name}": partial(theirs, name, jpeg) for name in ("float32", "bfloat16")}
+        # Where the CPU lacks bf16, transformers is slower in it, and beating that would prove nothing.
+        dtypes = ["float32"] + ["bfloat16"] * ("_bf16" in Path("/proc/cpuinfo").read_text())
+        rivals = {f"transformers at {name}": partial(theirs, name, jpeg) for name in dtypes}
         times = race(rivals | {"ours": partial(ours, file, jpeg)}, rounds=3)
     for name in rivals:
         faster("SmolVLM first token, tuned", times, "ours", name, 2.5, chosen if "float32" in name else "")
