@@ -159,3 +159,8 @@ class Text(SimpleNamespace):
 )
 def test_each_gate_counts_in_its_tasks_terms(task, got, expected, tally):
     assert GATES[task].compare(got, expected) == pytest.approx(tally)
+
+
+@pytest.mark.parametrize(("changed", "count", "error"), [(0, 10, 0), (1, 80, 0.025), (4, 200, 0.03), (16, 1000, 0.02)])
+def test_changed_labels_count_with_their_standard_error(changed, count, error):
+    assert GATES["classify"].error([(1, 1)] * changed + [(0, 1)] * (count - changed)) == pytest.approx(error)

@@ -34,11 +34,14 @@ class Gate:
     """Units. Without it, so many that one wrong one stays within the limit."""
     worst: bool = False
     """The error is the worst input's, and not the mean over units."""
+    counted: bool = False
+    """Wrong units are rare events, and among several candidates one passes by luck unless a margin is added."""
 
     def error(self, tallies: Sequence[Tally]) -> float:
         if self.worst:
             return max(error for error, _ in tallies)
-        return sum(error for error, _ in tallies) / max(sum(units for _, units in tallies), 1)
+        total = sum(error for error, _ in tallies)
+        return (total + math.sqrt(total) * self.counted) / max(sum(units for _, units in tallies), 1)
 
     def needed(self) -> int:
         return self.enough or math.ceil(1 / max(self.limit, 1e-3))
@@ -104,7 +107,13 @@ _ARRAYS = Gate(
 GATES = {
     "tensor": _ARRAYS,
     "chain": _ARRAYS,
-    "classify": Gate("the share of changed labels", 0.02, f"pictures that score above {_SURE}", _labels),
+    "classify": Gate(
+        "the share of changed labels, plus its standard error",
+        0.02,
+        f"pictures that score above {_SURE}",
+        _labels,
+        counted=True,
+    ),
     "detect": Gate("1 minus the boxes' mean overlap", 0.05, "boxes", _boxes),
     "segment": Gate(
         "the share of changed pixels", 0.01, "pictures", lambda a, b: (float(np.mean(a != b)), 1), _label_map, 8
