@@ -36,7 +36,7 @@ def pack_arrays(file: Path | BinaryIO, arrays: Mapping[str, Array]) -> None:
 
 def read_array(path: Path) -> Array:
     try:
-        return np.array(np.lib.format.open_memmap(path, "r"))  # type: ignore[no-untyped-call]
+        return np.array(np.lib.format.open_memmap(path, "r"))  # type: ignore[no-untyped-call,unused-ignore]
     except (OSError, ValueError) as error:
         raise InputError(f"cannot read {path} as an .npy file: {getattr(error, 'strerror', None) or error}") from error
 
