@@ -1,5 +1,6 @@
 # yaml-language-server: $schema=schema.json
-# PP-OCR's models, as the `rapidocr` package has them in its `models` folder. Copy that folder beside this file.
+# PP-OCR's models come from the `rapidocr` package. In this file's folder, run:
+#   pip install --no-deps --target rapid rapidocr && mv rapid/rapidocr/models . && rm -r rapid
 task: ocr
 backend: openvino
 graphs:

@@ -239,10 +239,18 @@ def test_trace_and_diff_start_from_a_prompt(tiny):
 def test_the_commands_answer_a_prompt_and_hold_a_conversation(tiny):
     flags = ["--backend", "ort", "--option", "max_new_tokens=3", "--option", "temperature=0"]
     said = json.loads(support.cli("run", tiny, "Hi", "there", "--json", *flags).stdout)
-    done = support.cli("chat", tiny, *flags, input="Hi there\nAnd?\n/image no.jpg\nLook\n/reset\nHi there\n")
+    done = support.cli("chat", tiny, *flags, input="Hi there\n/help\n/image no.jpg\nAnd?\n/reset\nHi there\n")
     first, second, again = done.stdout.splitlines()
     assert first == again == said["text"].lstrip() != second
-    assert done.returncode == 0 and "only text" in done.stderr
+    assert done.returncode == 0 and "only text" in done.stderr and done.stderr.count("/reset starts again") == 2
+
+
+def test_a_slip_on_the_command_line_is_not_taken_for_a_prompt(tiny, tmp_path):
+    (rows := tmp_path / "rows.csv").write_text("prompt\nHi\n")
+    support.photo("coffee").save(photo := tmp_path / "cup.jpg")
+    for arguments, cause in (((tiny, rows), "batch"), ((tiny, " "), "empty"), ((photo, tiny), "model comes first")):
+        done = support.cli("run", *arguments, "--backend", "ort")
+        assert done.returncode == 2 and cause in done.stderr
 
 
 def test_bench_reports_rates_and_kl(tiny):

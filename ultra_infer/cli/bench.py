@@ -31,6 +31,7 @@ def bench(
     precision: flags.Precision = None,
     threads: flags.Threads = None,
     backend_option: flags.BackendOption = None,
+    option: flags.Option = None,
     as_json: flags.Json = False,
 ) -> None:
     """Measure latency, throughput, memory and error for each backend and precision."""
@@ -40,7 +41,7 @@ def bench(
     from ultra_infer.deploy.plan import make_plan
     from ultra_infer.deploy.text_bench import bench_text
 
-    given = flags.overrides(source, backend, device, precision, threads, backend_option)
+    given = flags.overrides(source, backend, device, precision, threads, backend_option, option)
     read = (lambda takes: read_items(takes, [sample])[0].value) if sample else None
     if make_plan(describe(source, given)).task == "generate":
         rows = [asdict(row) for row in bench_text(source, given, read and read("prompt"), seconds)]

@@ -1,6 +1,7 @@
 """`ultra-infer chat`."""
 
 import contextlib
+import re
 import sys
 from pathlib import Path
 from typing import Annotated, Any
@@ -23,13 +24,14 @@ def chat(
     threads: flags.Threads = None,
     backend_option: flags.BackendOption = None,
     option: flags.Option = None,
+    no_rebuild: flags.NoRebuild = False,
 ) -> None:
     """Talk with a language model. Ctrl-C cuts an answer short."""
     from ultra_infer.cli.answers import answer
     from ultra_infer.deploy.loading import open_task
     from ultra_infer.text.generator import TextGenerator
 
-    given = flags.overrides(source, backend, device, precision, threads, backend_option, option)
+    given = flags.overrides(source, backend, device, precision, threads, backend_option, option, no_rebuild)
     with open_task(flags.or_fastest(source, given)) as model:
         if not isinstance(model, TextGenerator):
             raise ConfigError(f"chat needs a language model, and {source} is for the task {model.task}")
@@ -42,7 +44,14 @@ def chat(
             if line == "/reset":
                 messages, pictures = list(opening), []
             elif line.startswith("/image "):
-                pictures.append(Path(line.removeprefix("/image ").strip().strip("'\"")).expanduser())
+                picture = Path(line.removeprefix("/image ").strip().strip("'\"")).expanduser()
+                try:
+                    model._shared.prompter.of_chat([picture])
+                    pictures.append(picture)
+                except InputError as error:
+                    complain(error)
+            elif re.fullmatch(r"/[A-Za-z?]+", line):
+                status(_HELP)
             elif line:
                 turn, pictures = {"role": "user", "content": [*pictures, line]}, []
                 try:

@@ -1,5 +1,8 @@
 """`ultra-infer inspect`."""
 
+import re
+from collections import defaultdict
+
 from ultra_infer.cli import flags
 from ultra_infer.cli.console import say, say_json
 
@@ -32,9 +35,13 @@ def inspect(
         say(f"\n{role}: {report.path}")
         say(f"  size: {report.size_bytes / 1e6:,.1f} MB" + (f", opset {report.opset}" if report.opset else ""))
         for side, infos in (("input", report.inputs), ("output", report.outputs)):
+            alike = defaultdict(list)  # A cache has the same tensors for each layer.
             for info in infos:
-                say(f"  {side} {info}")
+                alike[re.sub(r"\d+", "", info.name), info.dtype, info.shape].append(info)
+            for first, *others in alike.values():
+                for info in [first] if len(others) > 3 else [first, *others]:
+                    say(f"  {side} {info}" + f", and {len(others)} more like it" * (len(others) > 3))
         if report.operators:
             say(f"  operators: {', '.join(f'{name} {count}' for name, count in report.operators.items())}")
         for name, objections in report.objections.items():
-            say(f"  {name}: " + ("\n    ".join(objections) or "no objections"))
+            say(f"  {name}: " + ("\n    ".join(objections).removeprefix(f"{name} ") or "no objections"))

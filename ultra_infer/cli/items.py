@@ -8,6 +8,7 @@ from typing import Any
 
 from ultra_infer.core.arrays import read_arrays
 from ultra_infer.core.errors import InputError
+from ultra_infer.deploy.batch.rows import ROWS_SUFFIXES
 from ultra_infer.vision.image import SUFFIXES, list_images
 
 
@@ -22,7 +23,12 @@ class Item:
 
 def read_items(takes: str, arguments: Sequence[str]) -> list[Item]:
     """`takes` is the task's kind of item. A folder stands for the files of that kind in it."""
+    for text in arguments:
+        if text.lower().endswith(ROWS_SUFFIXES) and os.path.isfile(text):  # noqa: PTH113
+            raise InputError(f"{text} is a file of rows. Those go through `ultra-infer batch`.")
     if takes == "prompt":
+        if not "".join(arguments).strip():
+            raise InputError("the prompt is empty")
         return [Item(" ".join(arguments), _prompt(arguments), "answer")]
     if takes == "text":
         return [Item(text, text, f"text-{index}") for index, text in enumerate(arguments or [""], 1)]

@@ -55,6 +55,7 @@ def tune(
     else:
         header = ["candidate", "speed", "ms an item", "quartiles", "memory MB", "error", "verdict"]
         say_table(header, map(_cells, found.candidates))
+        say("Each speed comes from timing in turns with the best so far. The milliseconds drift with the machine.")
         apart = f"; {found.calibrated_on} others were set aside to calibrate" if found.calibrated_on else ""
         say(f"The error is {found.gate}, at most {found.max_error:g}, on {found.judged_on} inputs{apart}.")
     for note in found.notes:

@@ -70,7 +70,7 @@ class Cache:
         """The entry's folder. If it is missing or damaged, one process has `build` fill it; others wait."""
         if found := self.find(kind, key):
             return found
-        self.refuse_if_prepared(f"the {kind} entry for {label or 'this model'}")
+        self.refuse_if_prepared(f"what these settings need for {label or 'this model'}")
         root = self.root if self.writable else _spare_root(self.root)
         folder = root / kind / _name(key)
         folder.parent.mkdir(parents=True, exist_ok=True)

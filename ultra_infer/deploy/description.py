@@ -11,6 +11,7 @@ from ultra_infer.core.errors import ConfigError, UltraInferError
 from ultra_infer.core.settings import KeyPath, SettingError, parse_settings
 from ultra_infer.deploy.schema import TEXT_KEYS, Deployment
 from ultra_infer.deploy.yaml_file import Document, read_yaml
+from ultra_infer.vision.image import SUFFIXES
 
 FOLDER_FILE = "deploy.yaml"
 _MERGED = ("options", "backend_options", "graphs", "shapes", "prefetch", "serve")
@@ -61,6 +62,8 @@ def describe(source: str | os.PathLike[str], overrides: Mapping[str, Any]) -> De
     if not isinstance(source, str | os.PathLike) or not os.fspath(source):
         raise ConfigError(f"load takes a YAML file, a hub id, a folder or a model file, got {source!r:.60}")
     path, document = Path(source).expanduser(), None
+    if path.suffix.lower() in SUFFIXES and path.is_file():
+        raise ConfigError(f"{source} is a picture. The model comes first, and its inputs after it.")
     if path.suffix.lower() in (".yaml", ".yml"):
         document = read_yaml(path, TEXT_KEYS)
     elif (path / FOLDER_FILE).is_file():

@@ -50,7 +50,8 @@ def export(description: Description, output: Path, parts: int = 1, role: str | N
 
 
 def write_yaml(path: Path, values: Mapping[str, Any]) -> None:
-    path.write_text(yaml.safe_dump(values, sort_keys=False, allow_unicode=True, default_flow_style=None), "utf-8")
+    style = None if any(isinstance(value, dict | list) for value in values.values()) else False  # Never all one line.
+    path.write_text(yaml.safe_dump(values, sort_keys=False, allow_unicode=True, default_flow_style=style), "utf-8")
 
 
 def runtime_settings(option: RuntimeOption) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from ultra_infer.core.graph import Graph
 from ultra_infer.core.option import RuntimeOption
 from ultra_infer.core.state import StateSpec, StateTensor
 from ultra_infer.core.tensor import Array
+from ultra_infer.graph import is_quantised
 from ultra_infer.models.decoder import FIRST_LOGIT, IMAGE_ROWS
 from ultra_infer.runtime.graph_set import GraphSet
 from ultra_infer.runtime.runtime import Runtime
@@ -40,6 +41,8 @@ class Decoder:
         check_model(option)
         candidates(option)
         self.graph = option.graph()
+        if option.precision == "fp32" and is_quantised(self.graph):
+            logger.warning("%s has quantised weights, which fp32 cannot restore. Load the checkpoint.", self.graph)
         self.spec = StateSpec.from_metadata(self.graph.metadata) or _exported_state(self.graph)
         self.inputs = {info.name: info for info in self.graph.inputs}
         logits = next((info for info in self.graph.outputs if info.name == "logits"), None)

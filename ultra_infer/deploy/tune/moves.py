@@ -98,11 +98,11 @@ class Moves:
                 contest.challenge(contest.best.with_engine(role, backend=backend, precision=precision))
         if "reduce_jpeg" in contest.best.options:
             self._option("reduce_jpeg")
+        if self._task == "ocr" or (throughput and self._task in (*PICTURE_TASKS, "embed", "generate")):
+            self._batch_sizes()
         for role in self._worth_it:
             if not fixed.precision and self._space.can_calibrate(role):
                 self._int8(role)
-        if self._task == "ocr" or (throughput and self._task in (*PICTURE_TASKS, "embed", "generate")):
-            self._batch_sizes()
         if self._task == "generate" and not throughput and "speculate" not in self._space.plan.settings.options:
             self._option("speculate")
         self._static_shapes(throughput)
