@@ -11,7 +11,7 @@ from pathlib import Path
 import harness
 from generate import PEERS
 from publish import RESULTS, publish
-from ultra_infer.core.machine import cpu_name
+from ultra_infer.base.machine import cpu_name
 
 NAMES = ("generate", "decoding", "vision_language", "classify", "ocr", "parts", "serve", "batch", "overhead", "rules")
 _OURS = ("onnxruntime", "openvino", "pillow", "rapidocr", "torch", "transformers")

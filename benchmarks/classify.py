@@ -50,8 +50,8 @@ def ours(source, jpeg, **settings):
 
 
 def normalising():
-    from ultra_infer.vision.preprocess import Preprocessor
-    from ultra_infer.vision.steps import Normalize, Step
+    from ultra_infer.media.preprocess import Preprocessor
+    from ultra_infer.media.steps import Normalize, Step
 
     return partial(Preprocessor([Step(normalize=Normalize())]), Image.new("RGB", (224, 224)))
 

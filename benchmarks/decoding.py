@@ -13,7 +13,7 @@ _FREE += ["Describe a city at night.", "Why do cats purr?", "What is a database?
 
 
 def misspelt():
-    from ultra_infer.deploy.text_bench import PASSAGE
+    from ultra_infer.tasks.generate.benchmark import PASSAGE
 
     words = " ".join(_TYPOS.get(word, word) for word in PASSAGE.split()[:100])
     return f"Fix the spelling of this passage, and change nothing else:\n\n{words}"
@@ -54,7 +54,7 @@ def together(size, count):
 
 
 def divergences(size):
-    from ultra_infer.deploy.text_bench import PASSAGE, kl_divergence
+    from ultra_infer.tasks.generate.benchmark import PASSAGE, kl_divergence
 
     with load(size, precision="fp32") as model:
         expected = model.logits(tokens := model.tokenize(PASSAGE))

@@ -45,7 +45,7 @@ def crops(folder, count, seed):
 
 def pages(folder, count, seed):
     """By PNG file, its twelve lines of shuffled words and numbers."""
-    from ultra_infer.deploy.text_bench import PASSAGE
+    from ultra_infer.tasks.generate.benchmark import PASSAGE
 
     Path(folder).mkdir()
     draw, found = random.Random(seed), {}

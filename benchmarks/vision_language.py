@@ -32,7 +32,7 @@ def ours(source, jpeg):
     import ultra_infer as ui
 
     model = ui.load(source, threads=THREADS, options={"image_splitting": True})
-    model._kept_sessions = 0  # Else the second call would find the picture in the cache.
+    model.kept_sessions = 0  # Else the second call would find the picture in the cache.
     return partial(model.predict, [Path(jpeg), QUESTION], ui.GenerationConfig(max_new_tokens=1))
 
 

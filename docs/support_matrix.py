@@ -6,9 +6,9 @@ from importlib.metadata import version
 from pathlib import Path
 
 import ultra_infer as ui
+from ultra_infer.base.machine import cpu_name
 from ultra_infer.conformance import run_operators
-from ultra_infer.core import registry
-from ultra_infer.core.machine import cpu_name
+from ultra_infer.contract import registry
 
 ENGINES = ("ort", "openvino")
 OUTCOMES = ("right", "warned", "refused", "wrong", "crashed")

@@ -5,7 +5,7 @@ from hypothesis import HealthCheck, settings
 
 import support
 from support.decoders import tiny_llama
-from ultra_infer.core import registry
+from ultra_infer.contract import registry
 
 # Set before any test imports an engine or a client directly.
 os.environ.update(

@@ -8,12 +8,8 @@ import logging
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from ultra_infer.core.backend import Backend, DeviceSupport, Probe
-    from ultra_infer.core.buffer import Buffer, HostBuffer
-    from ultra_infer.core.cache import Cache
-    from ultra_infer.core.defects import Defect
-    from ultra_infer.core.device_buffer import DeviceBuffer
-    from ultra_infer.core.errors import (
+    from ultra_infer.base.cache import Cache
+    from ultra_infer.base.errors import (
         AccuracyWarning,
         BackendUnavailableError,
         ConfigError,
@@ -23,7 +19,7 @@ if TYPE_CHECKING:
         UltraInferError,
         UnsupportedError,
     )
-    from ultra_infer.core.fastdeploy import (
+    from ultra_infer.compat.fastdeploy import (
         FDTensor,
         ModelFormat,
         is_built_with_om,
@@ -31,17 +27,21 @@ if TYPE_CHECKING:
         is_built_with_ort,
         is_built_with_trt,
     )
-    from ultra_infer.core.graph import Graph
-    from ultra_infer.core.option import RuntimeOption
-    from ultra_infer.core.shapes import ShapeRange
-    from ultra_infer.core.state import State, StateSpec, StateTensor
-    from ultra_infer.core.tensor import TensorInfo
+    from ultra_infer.contract.backend import Backend, DeviceSupport, Probe
+    from ultra_infer.contract.buffer import Buffer, HostBuffer
+    from ultra_infer.contract.defects import Defect
+    from ultra_infer.contract.device_buffer import DeviceBuffer
+    from ultra_infer.contract.option import RuntimeOption
+    from ultra_infer.contract.state import State, StateSpec, StateTensor
     from ultra_infer.deploy.loading import load
+    from ultra_infer.generation.config import GenerationConfig
+    from ultra_infer.generation.sampling import Sampler
+    from ultra_infer.ir.graph import Graph
+    from ultra_infer.ir.shapes import ShapeRange
+    from ultra_infer.ir.tensor import TensorInfo
     from ultra_infer.runtime.graph_set import GraphSet
     from ultra_infer.runtime.runtime import Runtime
-    from ultra_infer.runtime.task import Task
-    from ultra_infer.text.config import GenerationConfig
-    from ultra_infer.text.sampling import Sampler
+    from ultra_infer.tasks.task import Task
 
 __all__ = [
     "AccuracyWarning",
@@ -82,26 +82,26 @@ __all__ = [
 ]
 
 _MODULES = {
-    "core.backend": "Backend DeviceSupport Probe",
-    "core.buffer": "Buffer HostBuffer",
-    "core.cache": "Cache",
-    "core.defects": "Defect",
-    "core.device_buffer": "DeviceBuffer",
-    "core.errors": "AccuracyWarning BackendUnavailableError ConfigError InferenceError InputError "
+    "contract.backend": "Backend DeviceSupport Probe",
+    "contract.buffer": "Buffer HostBuffer",
+    "base.cache": "Cache",
+    "contract.defects": "Defect",
+    "contract.device_buffer": "DeviceBuffer",
+    "base.errors": "AccuracyWarning BackendUnavailableError ConfigError InferenceError InputError "
     "ModelError UltraInferError UnsupportedError",
-    "core.fastdeploy": "FDTensor ModelFormat is_built_with_om is_built_with_openvino is_built_with_ort "
+    "compat.fastdeploy": "FDTensor ModelFormat is_built_with_om is_built_with_openvino is_built_with_ort "
     "is_built_with_trt",
-    "core.graph": "Graph",
-    "core.option": "RuntimeOption",
-    "core.shapes": "ShapeRange",
-    "core.state": "State StateSpec StateTensor",
-    "core.tensor": "TensorInfo",
+    "ir.graph": "Graph",
+    "contract.option": "RuntimeOption",
+    "ir.shapes": "ShapeRange",
+    "contract.state": "State StateSpec StateTensor",
+    "ir.tensor": "TensorInfo",
     "deploy.loading": "load",
     "runtime.graph_set": "GraphSet",
     "runtime.runtime": "Runtime",
-    "runtime.task": "Task",
-    "text.config": "GenerationConfig",
-    "text.sampling": "Sampler",
+    "tasks.task": "Task",
+    "generation.config": "GenerationConfig",
+    "generation.sampling": "Sampler",
 }
 
 logging.getLogger(__name__).addHandler(logging.NullHandler())

@@ -6,7 +6,7 @@ from PIL import Image
 
 import support
 import ultra_infer as ui
-from ultra_infer.models.hub import HubFolder
+from ultra_infer.sources.hub import HubFolder
 
 
 @pytest.fixture

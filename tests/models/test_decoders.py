@@ -9,7 +9,7 @@ from PIL import Image
 import support
 import ultra_infer as ui
 from support.decoders import add_tokenizer
-from ultra_infer.deploy.text_bench import PASSAGE, kl_divergence
+from ultra_infer.tasks.generate.benchmark import PASSAGE, kl_divergence
 
 pytestmark = pytest.mark.live
 

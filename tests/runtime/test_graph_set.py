@@ -8,7 +8,7 @@ from safetensors.numpy import save_file
 
 import support
 import ultra_infer as ui
-from ultra_infer.core import machine
+from ultra_infer.base import machine
 from ultra_infer.runtime import graph_set
 
 GRAPHS = {

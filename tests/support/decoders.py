@@ -8,7 +8,7 @@ from safetensors.numpy import save_file
 
 import ultra_infer as ui
 from support import SMOLLM
-from ultra_infer.models.hub import HubFolder
+from ultra_infer.sources.hub import HubFolder
 
 VOCABULARY, CONTEXT = 49152, 700
 

@@ -5,6 +5,7 @@ import sys
 
 import typer
 
+from ultra_infer.base.errors import UltraInferError
 from ultra_infer.cli import (
     backends,
     batch,
@@ -22,7 +23,6 @@ from ultra_infer.cli import (
     tune,
 )
 from ultra_infer.cli.console import complain, reporting
-from ultra_infer.core.errors import UltraInferError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 for command in (

@@ -9,8 +9,8 @@ import typer
 from ultra_infer.cli.console import as_text, status
 
 if TYPE_CHECKING:
-    from ultra_infer.text.generator import TextGenerator
-    from ultra_infer.text.results import Generation
+    from ultra_infer.generation.results import Generation
+    from ultra_infer.tasks.generate.generator import TextGenerator
 
 
 def answer(model: "TextGenerator", prompt: Any, show: bool = True) -> "Generation":

@@ -9,7 +9,7 @@ from ultra_infer.cli.console import say, say_json
 
 def backends(as_json: flags.Json = False) -> None:
     """List each backend with its devices and types, or why it is unusable."""
-    from ultra_infer.core import registry
+    from ultra_infer.contract import registry
 
     reports = [_report(name) for name in registry.names()]
     if as_json:
@@ -28,9 +28,9 @@ def backends(as_json: flags.Json = False) -> None:
 
 
 def _report(name: str) -> dict[str, Any]:
-    from ultra_infer.core.backend import Probe
-    from ultra_infer.core.errors import BackendUnavailableError
-    from ultra_infer.core.option import RuntimeOption
+    from ultra_infer.base.errors import BackendUnavailableError
+    from ultra_infer.contract.backend import Probe
+    from ultra_infer.contract.option import RuntimeOption
     from ultra_infer.runtime.selection import probe
 
     try:

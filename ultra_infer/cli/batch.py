@@ -7,9 +7,9 @@ from typing import Annotated
 
 import typer
 
+from ultra_infer.base.errors import ConfigError
 from ultra_infer.cli import flags
 from ultra_infer.cli.console import say_json, status
-from ultra_infer.core.errors import ConfigError
 
 
 def batch(
@@ -28,7 +28,7 @@ def batch(
     as_json: flags.Json = False,
 ) -> None:
     """Run a model on many inputs. After an interruption, the same command goes on where it stopped."""
-    from ultra_infer.deploy.batch.job import run_job
+    from ultra_infer.tools.batch.job import run_job
 
     if workers and ray is None:
         raise ConfigError("--workers needs --ray. To run them on this machine, add --ray local.")

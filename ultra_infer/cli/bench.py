@@ -36,10 +36,10 @@ def bench(
 ) -> None:
     """Measure latency, throughput, memory and error for each backend and precision."""
     from ultra_infer.cli.items import read_items
-    from ultra_infer.deploy.bench import bench as measure
     from ultra_infer.deploy.description import describe
     from ultra_infer.deploy.plan import make_plan
-    from ultra_infer.deploy.text_bench import bench_text
+    from ultra_infer.tasks.generate.benchmark import bench_text
+    from ultra_infer.tools.bench import bench as measure
 
     given = flags.overrides(source, backend, device, precision, threads, backend_option, option)
     read = (lambda takes: read_items(takes, [sample])[0].value) if sample else None

@@ -6,9 +6,9 @@ from typing import Annotated
 
 import typer
 
+from ultra_infer.base.errors import ConfigError, choose
 from ultra_infer.cli import flags
 from ultra_infer.cli.console import say, say_json, say_table
-from ultra_infer.core.errors import ConfigError, choose
 
 
 def cache(
@@ -17,7 +17,7 @@ def cache(
     as_json: flags.Json = False,
 ) -> None:
     """Show or clear the cache. ULTRA_INFER_CACHE moves it; downloads stay in the hub's own cache."""
-    from ultra_infer.core.cache import Cache
+    from ultra_infer.base.cache import Cache
 
     store = Cache()
     if choose("action", action, ("show", "clear")) == "clear" or clear:

@@ -8,9 +8,9 @@ from typing import Annotated, Any
 
 import typer
 
+from ultra_infer.base.errors import ConfigError, InputError
 from ultra_infer.cli import flags
 from ultra_infer.cli.console import complain, status
-from ultra_infer.core.errors import ConfigError, InputError
 
 _HELP = "/image PATH adds a picture to the next message, /reset starts again, /exit or Ctrl-D leaves."
 
@@ -29,7 +29,7 @@ def chat(
     """Talk with a language model. Ctrl-C cuts an answer short."""
     from ultra_infer.cli.answers import answer
     from ultra_infer.deploy.loading import open_task
-    from ultra_infer.text.generator import TextGenerator
+    from ultra_infer.tasks.generate.generator import TextGenerator
 
     given = flags.overrides(source, backend, device, precision, threads, backend_option, option, no_rebuild)
     with open_task(flags.or_fastest(source, given)) as model:

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from ultra_infer.base.errors import ConfigError
+from ultra_infer.base.files import replacing
 from ultra_infer.cli import flags
 from ultra_infer.cli.console import say, say_json, say_table
-from ultra_infer.core.errors import ConfigError
-from ultra_infer.core.files import replacing
 
 if TYPE_CHECKING:
     from ultra_infer.conformance import Result
@@ -32,7 +32,7 @@ def conformance(
     """Judge a backend. With --operators and no --backend, judge automatic selection on the operator cases."""
     from ultra_infer.conformance import reports, run_contract, run_operators
     from ultra_infer.conformance.results import FAILURES
-    from ultra_infer.core.option import USUAL_DEVICE, RuntimeOption
+    from ultra_infer.contract.option import USUAL_DEVICE, RuntimeOption
     from ultra_infer.runtime.selection import probe
 
     if backend is None and not operators:

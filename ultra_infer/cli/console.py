@@ -14,8 +14,8 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, T
 from rich.table import Table
 from rich.text import Text
 
-from ultra_infer.core.json_text import json_text
-from ultra_infer.core.progress import Advance, listening
+from ultra_infer.base.json_text import json_text
+from ultra_infer.base.progress import Advance, listening
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 _WORTH_A_LINE = 2**20

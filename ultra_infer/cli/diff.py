@@ -5,9 +5,9 @@ from typing import Annotated
 
 import typer
 
+from ultra_infer.base.errors import ConfigError
 from ultra_infer.cli import flags
 from ultra_infer.cli.console import say, say_json, say_table, status
-from ultra_infer.core.errors import ConfigError
 
 
 def diff(

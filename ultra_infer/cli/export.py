@@ -24,7 +24,7 @@ def export(
 ) -> None:
     """Write a model folder, with its deploy.yaml, that runs offline on another machine."""
     from ultra_infer.deploy.description import describe
-    from ultra_infer.deploy.export import export as write
+    from ultra_infer.tools.export import export as write
 
     given = flags.overrides(source, backend, device, precision, threads, backend_option, option)
     files = write(describe(source, given), output, parts, graph)

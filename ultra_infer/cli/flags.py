@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from ultra_infer.core.errors import ConfigError
+from ultra_infer.base.errors import ConfigError
 
 if TYPE_CHECKING:
     from ultra_infer.deploy.description import Description

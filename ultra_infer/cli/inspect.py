@@ -18,8 +18,8 @@ def inspect(
 ) -> None:
     """Show a model's inputs, outputs, size and operators, and each backend's objections."""
     from ultra_infer.deploy.description import describe
-    from ultra_infer.deploy.inspection import inspect_graph
     from ultra_infer.deploy.plan import make_plan
+    from ultra_infer.tools.inspection import inspect_graph
 
     description = describe(source, flags.overrides(source, backend, device, precision, threads, backend_option))
     plan = make_plan(description)

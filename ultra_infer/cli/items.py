@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ultra_infer.core.arrays import read_arrays
-from ultra_infer.core.errors import InputError
-from ultra_infer.deploy.batch.rows import ROWS_SUFFIXES
-from ultra_infer.vision.image import SUFFIXES, list_images
+from ultra_infer.base.errors import InputError
+from ultra_infer.ir.arrays import read_arrays
+from ultra_infer.media.image import SUFFIXES, list_images
+from ultra_infer.tools.batch.rows import ROWS_SUFFIXES
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,8 @@
 """`ultra-infer prepare`."""
 
+from ultra_infer.base.errors import ConfigError
 from ultra_infer.cli import flags
 from ultra_infer.cli.console import say, say_json
-from ultra_infer.core.errors import ConfigError
 
 
 def prepare(
@@ -15,7 +15,7 @@ def prepare(
     as_json: flags.Json = False,
 ) -> None:
     """Download, convert, choose and compile ahead of time, so that a start needs no network and writes nothing."""
-    from ultra_infer.core.cache import Cache
+    from ultra_infer.base.cache import Cache
     from ultra_infer.deploy.description import describe
     from ultra_infer.deploy.loading import open_task
 

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from ultra_infer.base.errors import ConfigError
+from ultra_infer.base.files import replacing
 from ultra_infer.cli.items import Item
-from ultra_infer.core.arrays import write_arrays
-from ultra_infer.core.errors import ConfigError
-from ultra_infer.core.files import replacing
+from ultra_infer.ir.arrays import write_arrays
 
 _PICTURES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".tif", ".tiff")
 

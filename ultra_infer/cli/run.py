@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from ultra_infer.base.errors import ConfigError
+from ultra_infer.base.files import replacing
 from ultra_infer.cli import flags
 from ultra_infer.cli.console import complain, say, say_json, status
-from ultra_infer.core.errors import ConfigError
-from ultra_infer.core.files import replacing
 
 if TYPE_CHECKING:
     from ultra_infer.cli.items import Item
@@ -35,9 +35,9 @@ def run(
     """Run a model on inputs, on the fastest backend unless one is named."""
     from ultra_infer.cli import results
     from ultra_infer.cli.items import read_items
-    from ultra_infer.core.arrays import write_arrays
     from ultra_infer.deploy.loading import open_task
     from ultra_infer.deploy.reporting import as_dict
+    from ultra_infer.ir.arrays import write_arrays
 
     start = time.perf_counter()
     given = flags.overrides(source, backend, device, precision, threads, backend_option, option, no_rebuild, defects)

@@ -5,10 +5,10 @@ from typing import Annotated
 
 import typer
 
+from ultra_infer.base.errors import ConfigError
+from ultra_infer.base.extras import require
 from ultra_infer.cli import flags
 from ultra_infer.cli.console import status
-from ultra_infer.core.errors import ConfigError
-from ultra_infer.core.extras import require
 from ultra_infer.serving import API_KEY_VARIABLE, checked_key
 
 _LOOPBACK = ("127.0.0.1", "::1", "localhost")

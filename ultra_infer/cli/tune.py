@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from ultra_infer.base.errors import ConfigError, InputError
 from ultra_infer.cli import flags
 from ultra_infer.cli.console import complain, say, say_json, say_table, status
-from ultra_infer.core.errors import ConfigError, InputError
 
 if TYPE_CHECKING:
-    from ultra_infer.deploy.tune.contest import Row
+    from ultra_infer.tools.tune.comparison import Row
 
 _MOST_ROWS = 10_000
 
@@ -44,7 +44,7 @@ def tune(
     as_json: flags.Json = False,
 ) -> None:
     """Write the fastest deployment whose answers on your inputs stay within an error budget."""
-    from ultra_infer.deploy.tune.search import tune as search
+    from ultra_infer.tools.tune.tuning import tune as search
 
     if not seconds >= 0 or not (max_error or 0) >= 0:
         raise ConfigError("--seconds and --max-error are numbers from 0")
@@ -76,8 +76,8 @@ def _cells(row: "Row") -> list[str]:
 def _items(arguments: list[str], task: str) -> list[tuple[str, Any]]:
     """Unlike in `run`, each text is a prompt of its own. A language model is asked to describe an image."""
     from ultra_infer.cli.items import read_items
-    from ultra_infer.deploy.batch.rows import ROWS_SUFFIXES, base_of, item_of, read_rows
-    from ultra_infer.vision.image import SUFFIXES
+    from ultra_infer.media.image import SUFFIXES
+    from ultra_infer.tools.batch.rows import ROWS_SUFFIXES, base_of, item_of, read_rows
 
     takes = {"tensor": "arrays", "chain": "arrays", "embed": "text", "diffuse": "text", "generate": "prompt"}
     found: list[tuple[str, Any]] = []

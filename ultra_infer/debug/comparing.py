@@ -8,17 +8,18 @@ from typing import Any
 
 import onnx
 
-from ultra_infer.core.arrays import write_arrays
-from ultra_infer.core.files import replacing
-from ultra_infer.core.option import PRECISIONS, RuntimeOption, usual_device
-from ultra_infer.core.tensor import Array
-from ultra_infer.core.weights import is_external
+from ultra_infer.base.files import replacing
+from ultra_infer.contract.option import PRECISIONS, RuntimeOption, usual_device
 from ultra_infer.debug.findings import Diff, Divergence, Measure, first_cause, judge_layers
+from ultra_infer.debug.graph_inputs import find_graph
 from ultra_infer.debug.isolating import Bench, Piece
 from ultra_infer.debug.records import Trace, TracedTensor
 from ultra_infer.debug.report import write_report
-from ultra_infer.debug.target import DEFAULT_MEMORY_BYTES, Target, find_graph
+from ultra_infer.debug.target import DEFAULT_MEMORY_BYTES, Target
 from ultra_infer.debug.tracing import capture
+from ultra_infer.ir.arrays import write_arrays
+from ultra_infer.ir.tensor import Array
+from ultra_infer.ir.weights import is_external
 
 REPRODUCER = "reproducer.onnx"
 _ONE_FILE_BYTES = 2**28

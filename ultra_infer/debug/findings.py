@@ -6,10 +6,10 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from ultra_infer.core.arrays import read_arrays
-from ultra_infer.core.errors import ConfigError, InputError
-from ultra_infer.core.tensor import Array, dtype_kind
+from ultra_infer.base.errors import ConfigError, InputError
 from ultra_infer.debug.records import INPUTS, Trace, TracedTensor
+from ultra_infer.ir.arrays import read_arrays
+from ultra_infer.ir.tensor import Array, dtype_kind
 from ultra_infer.runtime.agreement import TOLERANCES, relative_error
 
 _JUMP = 10

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 
 import onnx
 
-from ultra_infer.core.errors import UltraInferError
-from ultra_infer.core.graph import Graph
-from ultra_infer.core.tensor import Array, TensorInfo, dtype_kind
+from ultra_infer.base.errors import UltraInferError
 from ultra_infer.debug.findings import Measure
 from ultra_infer.debug.records import Trace
 from ultra_infer.debug.target import Place, Target, within
 from ultra_infer.graph.cutting import reading, reads
+from ultra_infer.ir.graph import Graph
+from ultra_infer.ir.tensor import Array, TensorInfo, dtype_kind
 
 logger = logging.getLogger(__name__)
 

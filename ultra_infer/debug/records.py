@@ -14,9 +14,9 @@ from typing import Self
 import numpy as np
 import pydantic
 
-from ultra_infer.core.arrays import storable, write_arrays
-from ultra_infer.core.errors import ConfigError, InputError, suggest
-from ultra_infer.core.tensor import Array, dtype_kind
+from ultra_infer.base.errors import ConfigError, InputError, suggest
+from ultra_infer.ir.arrays import storable, write_arrays
+from ultra_infer.ir.tensor import Array, dtype_kind
 
 INDEX, INPUTS = "index.json", "inputs.npz"
 VERSION = 1

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import jinja2
 
-from ultra_infer.core.files import replacing
+from ultra_infer.base.files import replacing
 from ultra_infer.debug.findings import Diff
 
 REPORT = "report.html"

@@ -1,28 +1,22 @@
 """One graph of a deployment with its inputs, and running parts of it."""
 
 import dataclasses
-import os
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx
 
-from ultra_infer.core.arrays import read_arrays
-from ultra_infer.core.errors import AccuracyWarning, ConfigError, InputError, UnsupportedError, suggest
-from ultra_infer.core.graph import Graph
-from ultra_infer.core.node import Node
-from ultra_infer.core.option import RuntimeOption
-from ultra_infer.core.scope import Scope
-from ultra_infer.core.tensor import Array, TensorInfo
-from ultra_infer.deploy.description import describe
-from ultra_infer.deploy.loading import load
-from ultra_infer.deploy.plan import make_plan
+from ultra_infer.base.errors import AccuracyWarning, ConfigError, UnsupportedError
+from ultra_infer.contract.option import RuntimeOption
 from ultra_infer.graph import inline_functions
 from ultra_infer.graph.cutting import cut
+from ultra_infer.ir.graph import Graph
+from ultra_infer.ir.node import Node
+from ultra_infer.ir.scope import Scope
+from ultra_infer.ir.tensor import Array, TensorInfo
 from ultra_infer.runtime.inputs import InputChecker
 from ultra_infer.runtime.runtime import Runtime
 from ultra_infer.runtime.selection import candidate
@@ -126,23 +120,3 @@ def within(budget: int, places: Sequence[Place], sizes: Mapping[str, int]) -> It
         total += sizes[place.name]
     if group:
         yield group
-
-
-def find_graph(
-    source: str | os.PathLike[str], item: Any, role: str | None, overrides: Mapping[str, Any]
-) -> tuple[RuntimeOption, Mapping[str, Any]]:
-    """A graph's option, and what the task gives it for `item`. Arrays, or an .npz file, are given to it as they are."""
-    plan = make_plan(describe(source, overrides))
-    role = role or next(iter(plan.graphs))
-    if role not in plan.graphs:
-        raise ConfigError(f"there is no graph {role!r}. {suggest(role, plan.graphs)}")
-    is_path = isinstance(item, str | os.PathLike)
-    if is_path and (plan.task in ("tensor", "chain") or os.fspath(item).lower().endswith(".npz")):
-        item = read_arrays(Path(item))
-    if not isinstance(item, Mapping):
-        with warnings.catch_warnings(action="ignore", category=AccuracyWarning), load(source, **overrides) as task:
-            given = task.graph_inputs(item)
-        if role not in given:
-            raise InputError(f"this input never reaches the graph {role!r}")
-        item = given[role]
-    return plan.graphs[role], item

@@ -11,11 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from ultra_infer.core.errors import ConfigError, suggest
-from ultra_infer.core.progress import progress
-from ultra_infer.core.tensor import Array, dtype_kind
+from ultra_infer.base.errors import ConfigError, suggest
+from ultra_infer.base.progress import progress
+from ultra_infer.debug.graph_inputs import find_graph
 from ultra_infer.debug.records import Statistics, Trace, TracedTensor, replacing_trace, save_index, save_tensor
-from ultra_infer.debug.target import DEFAULT_MEMORY_BYTES, Place, Target, find_graph, within
+from ultra_infer.debug.target import DEFAULT_MEMORY_BYTES, Place, Target, within
+from ultra_infer.ir.tensor import Array, dtype_kind
 
 
 def trace(

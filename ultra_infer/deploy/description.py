@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ultra_infer.core.errors import ConfigError, UltraInferError
-from ultra_infer.core.settings import KeyPath, SettingError, parse_settings
+from ultra_infer.base.errors import ConfigError, UltraInferError
+from ultra_infer.base.settings import KeyPath, SettingError, parse_settings
+from ultra_infer.base.yaml_file import Document, read_yaml
 from ultra_infer.deploy.schema import TEXT_KEYS, Deployment
-from ultra_infer.deploy.yaml_file import Document, read_yaml
-from ultra_infer.vision.image import SUFFIXES
+from ultra_infer.media.image import SUFFIXES
 
 FOLDER_FILE = "deploy.yaml"
 _MERGED = ("options", "backend_options", "graphs", "shapes", "prefetch", "serve")

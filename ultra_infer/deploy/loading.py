@@ -6,7 +6,7 @@ from typing import Any
 
 from ultra_infer.deploy.description import Description, describe
 from ultra_infer.deploy.plan import make_plan
-from ultra_infer.runtime.task import Task
+from ultra_infer.tasks.task import Task
 
 
 def load(source: str | os.PathLike[str], /, **overrides: Any) -> Any:

@@ -2,15 +2,15 @@
 
 from typing import Any
 
-from ultra_infer.core.errors import ModelError
-from ultra_infer.core.settings import SettingError, parse_settings
-from ultra_infer.deploy import paddlex
+from ultra_infer.base.errors import ModelError
+from ultra_infer.base.settings import SettingError, parse_settings
 from ultra_infer.deploy.plan import Plan
-from ultra_infer.models.config import labels_of
-from ultra_infer.vision import hf_preprocess
-from ultra_infer.vision.preprocess import Preprocessor
-from ultra_infer.vision.steps import Step
-from ultra_infer.vision.task import Labels
+from ultra_infer.media.preprocess import Preprocessor
+from ultra_infer.media.steps import Step
+from ultra_infer.sources import image_processor as hf_preprocess
+from ultra_infer.sources import paddlex
+from ultra_infer.sources.huggingface import labels_of
+from ultra_infer.tasks.image_task import Labels
 
 
 def labels(plan: Plan, otherwise: list[str] | None = None) -> Labels:

@@ -6,23 +6,23 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from ultra_infer.core.cache import Cache
-from ultra_infer.core.errors import ConfigError, ModelError, suggest
-from ultra_infer.core.option import USUAL_DEVICE, RuntimeOption
-from ultra_infer.core.settings import SettingError, StrictModel, parse_settings
-from ultra_infer.core.shapes import ShapeRange
-from ultra_infer.deploy import paddlex
+from ultra_infer.base.cache import Cache
+from ultra_infer.base.errors import ConfigError, ModelError, suggest
+from ultra_infer.base.settings import SettingError, StrictModel, parse_settings
+from ultra_infer.contract.option import USUAL_DEVICE, RuntimeOption
 from ultra_infer.deploy.description import FOLDER_FILE, Description, describe
-from ultra_infer.deploy.pooling import embed_options
 from ultra_infer.deploy.schema import Deployment, GraphSettings, RoleSettings
 from ultra_infer.deploy.sources import Source, local_path, locate, resolve
 from ultra_infer.graph import is_quantised
-from ultra_infer.models.decoder import DECODER
-from ultra_infer.models.folder import ModelFolder
+from ultra_infer.ir.shapes import ShapeRange
+from ultra_infer.nn import DECODER
 from ultra_infer.runtime.graph_set import GraphSet, parts_of
 from ultra_infer.runtime.selection import candidates
 from ultra_infer.runtime.signature import Expected, report_missing
-from ultra_infer.runtime.task import MAIN
+from ultra_infer.sources import paddlex
+from ultra_infer.sources.folder import ModelFolder
+from ultra_infer.sources.sentence_transformers import embed_options
+from ultra_infer.tasks.task import MAIN
 
 Options = TypeVar("Options", bound=StrictModel)
 

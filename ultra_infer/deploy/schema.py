@@ -7,17 +7,17 @@ from typing import Annotated, Any, Self
 import pydantic
 from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, WithJsonSchema
 
-from ultra_infer.core import option
-from ultra_infer.core.errors import choose
-from ultra_infer.core.fastdeploy import BACKEND_ALIASES
-from ultra_infer.core.registry import canonical, names
-from ultra_infer.core.settings import StrictModel
-from ultra_infer.core.shapes import ShapeRange
-from ultra_infer.deploy.paddlex import HpiConfig
+from ultra_infer.base.errors import choose
+from ultra_infer.base.settings import StrictModel
+from ultra_infer.compat.fastdeploy import BACKEND_ALIASES
+from ultra_infer.contract import option
+from ultra_infer.contract.registry import canonical, names
 from ultra_infer.deploy.serve_settings import ServeSettings
+from ultra_infer.ir.shapes import ShapeRange
+from ultra_infer.media.steps import Step
 from ultra_infer.runtime.residency import RESIDENCIES, Prefetch
 from ultra_infer.runtime.signature import Expected
-from ultra_infer.vision.steps import Step
+from ultra_infer.sources.paddlex import HpiConfig
 
 VERSION = 1
 TASKS = ("tensor", "chain", "classify", "detect", "segment", "ocr", "embed", "generate", "diffuse")

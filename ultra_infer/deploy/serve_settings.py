@@ -2,7 +2,7 @@
 
 from pydantic import Field
 
-from ultra_infer.core.settings import StrictModel
+from ultra_infer.base.settings import StrictModel
 
 
 class ServeSettings(StrictModel):

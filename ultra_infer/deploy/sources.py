@@ -5,16 +5,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ultra_infer.core import registry
-from ultra_infer.core.cache import Cache
-from ultra_infer.core.errors import ModelError, UnsupportedError
-from ultra_infer.core.model_file import check_model_file
-from ultra_infer.core.settings import SettingError
-from ultra_infer.deploy import paddlex, ultralytics
+from ultra_infer.base.cache import Cache
+from ultra_infer.base.errors import ModelError, UnsupportedError
+from ultra_infer.base.settings import SettingError
+from ultra_infer.contract import registry
+from ultra_infer.ir.model_file import check_model_file
 from ultra_infer.models import conversion, exporter
-from ultra_infer.models.folder import PIPELINE_FILE, ModelFolder
-from ultra_infer.models.hub import HubFolder, is_hub_id
-from ultra_infer.runtime.task import MAIN
+from ultra_infer.sources import paddlex, ultralytics
+from ultra_infer.sources.folder import PIPELINE_FILE, ModelFolder
+from ultra_infer.sources.hub import HubFolder, is_hub_id
+from ultra_infer.tasks.task import MAIN
 
 _USUAL_NAMES = (
     "model.onnx",

@@ -1,9 +1,6 @@
 """ONNX tools that know no engine. Backends may use them."""
 
-from ultra_infer.core.files import replacing
-from ultra_infer.core.graph import subgraphs
-from ultra_infer.core.node import Node
-from ultra_infer.core.weights import WeightFile, is_external
+from ultra_infer.base.files import replacing
 from ultra_infer.graph.attention import cached_attention
 from ultra_infer.graph.builder import GraphBuilder
 from ultra_infer.graph.cutting import pruned
@@ -14,6 +11,9 @@ from ultra_infer.graph.packing import pack, unpack
 from ultra_infer.graph.quantising import quantised_projection
 from ultra_infer.graph.rewriting import Replacement, computing_in, inline_functions, nodes_of, replace_nodes
 from ultra_infer.graph.saturation import SATURATION, lacks_vnni
+from ultra_infer.ir.graph import subgraphs
+from ultra_infer.ir.node import Node
+from ultra_infer.ir.weights import WeightFile, is_external
 
 __all__ = [
     "SATURATION",

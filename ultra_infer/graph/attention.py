@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from ultra_infer.core.node import Node
-from ultra_infer.core.state import StateSpec
+from ultra_infer.contract.state import StateSpec
 from ultra_infer.graph.builder import GraphBuilder
+from ultra_infer.ir.node import Node
 
 NOWHERE = 2**30
 """The position of a key that no query may see."""

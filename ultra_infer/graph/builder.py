@@ -10,9 +10,9 @@ import numpy as np
 import onnx
 from numpy.typing import DTypeLike
 
-from ultra_infer.core.files import replacing
-from ultra_infer.core.tensor import Array
-from ultra_infer.core.weights import WeightFile
+from ultra_infer.base.files import replacing
+from ultra_infer.ir.tensor import Array
+from ultra_infer.ir.weights import WeightFile
 
 Operand: TypeAlias = str | int | float | Sequence[int] | Sequence[float] | Array | np.generic | None
 """A tensor's name, a constant (Python's numbers become int64 and float32), or None for one left out."""

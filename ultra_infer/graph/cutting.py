@@ -4,8 +4,8 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 import onnx
 
-from ultra_infer.core.graph import Graph, subgraphs
-from ultra_infer.core.tensor import Array, TensorInfo
+from ultra_infer.ir.graph import Graph, subgraphs
+from ultra_infer.ir.tensor import Array, TensorInfo
 
 
 def reads(node: onnx.NodeProto) -> list[str]:

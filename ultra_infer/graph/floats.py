@@ -9,7 +9,7 @@ import onnx
 import onnx.inliner
 from onnx import TensorProto
 
-from ultra_infer.core.graph import Graph, subgraphs
+from ultra_infer.ir.graph import Graph, subgraphs
 
 _TYPES: dict[str, int] = {
     "fp32": TensorProto.FLOAT,

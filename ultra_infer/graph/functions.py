@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping
 
 import onnx
 
-from ultra_infer.core.graph import subgraphs
-from ultra_infer.core.node import Node
+from ultra_infer.ir.graph import subgraphs
+from ultra_infer.ir.node import Node
 
 
 def expand(node: Node) -> list[onnx.NodeProto] | None:

@@ -5,11 +5,11 @@ from collections.abc import Callable
 
 import onnx
 
-from ultra_infer.core.errors import UnsupportedError
-from ultra_infer.core.graph import Graph
-from ultra_infer.core.node import Node
+from ultra_infer.base.errors import UnsupportedError
 from ultra_infer.graph.functions import expand
 from ultra_infer.graph.rewriting import Replacement, inline_functions, replace_nodes
+from ultra_infer.ir.graph import Graph
+from ultra_infer.ir.node import Node
 
 _MOST_ROUNDS = 8
 

@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 from numpy.typing import DTypeLike
 
-from ultra_infer.core.tensor import Array
+from ultra_infer.ir.tensor import Array
 
 
 def pack(array: Array) -> Array:

@@ -6,9 +6,9 @@ import ml_dtypes
 import numpy as np
 import onnx
 
-from ultra_infer.core.node import Node
-from ultra_infer.core.tensor import Array
 from ultra_infer.graph.builder import GraphBuilder
+from ultra_infer.ir.node import Node
+from ultra_infer.ir.tensor import Array
 
 _BLOCKS = {"int8": (64, 32, 16), "int4": (32, 16)}
 """The first that divides a row is used."""

@@ -9,11 +9,11 @@ import onnx
 import onnx.inliner
 from numpy.typing import DTypeLike
 
-from ultra_infer.core.defects import Repair
-from ultra_infer.core.graph import Graph
-from ultra_infer.core.node import Node
-from ultra_infer.core.scope import Scope, descend
+from ultra_infer.contract.defects import Repair
 from ultra_infer.graph.builder import Operand, as_constant
+from ultra_infer.ir.graph import Graph
+from ultra_infer.ir.node import Node
+from ultra_infer.ir.scope import Scope, descend
 
 
 def inline_functions(graph: Graph) -> Graph:

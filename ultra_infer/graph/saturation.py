@@ -8,9 +8,9 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from ultra_infer.core.defects import Defect
-from ultra_infer.core.node import Node
+from ultra_infer.contract.defects import Defect
 from ultra_infer.graph.rewriting import Replacement
+from ultra_infer.ir.node import Node
 
 _SAFE = 64
 """Two products of this and 255 fit in 16 bits."""

@@ -7,12 +7,12 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 import onnx
 
-from ultra_infer.core.errors import UnsupportedError
-from ultra_infer.core.graph import Graph
-from ultra_infer.core.tensor import TensorInfo
-from ultra_infer.core.weights import stored_size
+from ultra_infer.base.errors import UnsupportedError
 from ultra_infer.graph.cutting import cut, needed_for, reads
 from ultra_infer.graph.rewriting import inline_functions, nodes_of
+from ultra_infer.ir.graph import Graph
+from ultra_infer.ir.tensor import TensorInfo
+from ultra_infer.ir.weights import stored_size
 
 RESULTS = "ultra_infer.results"
 """In the last part's metadata: the whole model's outputs, in order."""

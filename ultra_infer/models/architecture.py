@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from ultra_infer.models.folder import ModelFolder
+from ultra_infer.sources.folder import ModelFolder
 
 
 @dataclass(frozen=True)

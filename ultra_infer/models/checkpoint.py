@@ -8,11 +8,11 @@ import ml_dtypes  # noqa: F401  (Importing it teaches NumPy, and so safetensors,
 import numpy as np
 import safetensors
 
-from ultra_infer.core.errors import ModelError
-from ultra_infer.core.model_file import check_start, read_start
-from ultra_infer.core.progress import Advance, progress
-from ultra_infer.core.tensor import Array, dtype_kind
-from ultra_infer.models.folder import ModelFolder
+from ultra_infer.base.errors import ModelError
+from ultra_infer.base.progress import Advance, progress
+from ultra_infer.ir.model_file import check_start, read_start
+from ultra_infer.ir.tensor import Array, dtype_kind
+from ultra_infer.sources.folder import ModelFolder
 
 
 def weight_files(folder: ModelFolder, stem: str = "model") -> list[str]:

@@ -1,18 +1,21 @@
 """The architectures that are built from safetensors, and converting one through the cache."""
 
 import logging
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
-from ultra_infer.core.cache import Cache
-from ultra_infer.core.errors import UnsupportedError
+from ultra_infer.base.cache import Cache
+from ultra_infer.base.errors import UnsupportedError
 from ultra_infer.models import decoder, detr, idefics3, resnet, vit
+from ultra_infer.models.architecture import Architecture
 from ultra_infer.models.checkpoint import weight_files
-from ultra_infer.models.folder import ModelFolder
+from ultra_infer.sources.folder import ModelFolder
 
 logger = logging.getLogger(__name__)
 
 
-ARCHITECTURES = {
+ARCHITECTURES: dict[str, Architecture] = {
     name: architecture
     for module in (resnet, vit, detr, decoder, idefics3)
     for name, architecture in module.ARCHITECTURES.items()
@@ -54,3 +57,19 @@ def convert(folder: ModelFolder, precision: str | None, cache: Cache) -> dict[st
         f"{folder.name} ({stored})" if stored else folder.name,
     )
     return {path.stem: path for path in sorted(built.glob("*.onnx"))}
+
+
+def architecture_of(folder: ModelFolder) -> Architecture:
+    """Return the architecture of a folder for which `is_buildable` is true."""
+    return ARCHITECTURES[str(architecture_name(folder))]
+
+
+def default_context(config: Mapping[str, Any]) -> int:
+    """Return the context length of a language model whose config.json states none."""
+    text = config.get("text_config") or config
+    return decoder.DEFAULT_CONTEXTS.get(text.get("model_type", ""), 2048)
+
+
+def default_image_processor(config: Mapping[str, Any]) -> str | None:
+    """Return the image processor that a family uses where its files name none, if it has one of another name."""
+    return {"resnet": "ConvNext"}.get(config.get("model_type", ""))

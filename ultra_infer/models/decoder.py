@@ -9,20 +9,18 @@ import numpy as np
 import pydantic
 from pydantic import PositiveFloat, PositiveInt
 
-from ultra_infer.core.settings import StrictModel
-from ultra_infer.core.state import StateSpec, StateTensor
+from ultra_infer.base.settings import StrictModel
+from ultra_infer.contract.state import StateSpec, StateTensor
 from ultra_infer.graph import GraphBuilder
 from ultra_infer.graph.attention import write_mask, write_positions
 from ultra_infer.graph.quantising import Matrix
 from ultra_infer.models.architecture import Architecture
 from ultra_infer.models.checkpoint import Weights
-from ultra_infer.models.config import parse_config
-from ultra_infer.models.folder import ModelFolder
 from ultra_infer.models.layers import Activation, activate
 from ultra_infer.models.rotary import Rope, tables
+from ultra_infer.sources.folder import ModelFolder
+from ultra_infer.sources.huggingface import parse_config
 
-DECODER = "decoder"
-"""The role of its graph."""
 OPSET = 23
 WEIGHT_PRECISIONS = ("int8", "int4", "fp16", "fp32", "bf16")
 FIRST_LOGIT, IMAGE_ROWS = "first_logit", "image_rows"

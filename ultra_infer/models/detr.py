@@ -7,13 +7,13 @@ from typing import Any, Literal
 import numpy as np
 from pydantic import PositiveInt
 
-from ultra_infer.core.settings import StrictModel
+from ultra_infer.base.settings import StrictModel
 from ultra_infer.graph import GraphBuilder
 from ultra_infer.models.architecture import Architecture
 from ultra_infer.models.checkpoint import Weights
-from ultra_infer.models.config import labels_of, parse_config
-from ultra_infer.models.folder import ModelFolder
 from ultra_infer.models.layers import Activation, activate, convolve, layer_norm, linear, self_attention
+from ultra_infer.sources.folder import ModelFolder
+from ultra_infer.sources.huggingface import labels_of, parse_config
 
 _DEPTHS = {"resnet50": (3, 4, 6, 3), "resnet101": (3, 4, 23, 3)}
 _BACKBONE = "model.backbone.conv_encoder.model"

@@ -7,14 +7,14 @@ import subprocess
 import sys
 from pathlib import Path
 
-from ultra_infer.core.arrays import read_arrays
-from ultra_infer.core.cache import Cache
-from ultra_infer.core.errors import ModelError, UnsupportedError
-from ultra_infer.core.option import RuntimeOption
-from ultra_infer.core.progress import progress
-from ultra_infer.models.folder import PIPELINE_FILE, ModelFolder
+from ultra_infer.base.cache import Cache
+from ultra_infer.base.errors import ModelError, UnsupportedError
+from ultra_infer.base.progress import progress
+from ultra_infer.contract.option import RuntimeOption
+from ultra_infer.ir.arrays import read_arrays
 from ultra_infer.runtime.agreement import TOLERANCES, relative_error
 from ultra_infer.runtime.runtime import Runtime
+from ultra_infer.sources.folder import PIPELINE_FILE, ModelFolder
 
 _VERSION = 1
 _WEIGHTS = ("model", "diffusion_pytorch_model")

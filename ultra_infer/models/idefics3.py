@@ -6,14 +6,14 @@ from typing import Any, Literal
 import numpy as np
 from pydantic import PositiveFloat, PositiveInt
 
-from ultra_infer.core.settings import StrictModel
+from ultra_infer.base.settings import StrictModel
 from ultra_infer.graph import GraphBuilder
 from ultra_infer.models.architecture import Architecture
 from ultra_infer.models.checkpoint import Weights
-from ultra_infer.models.config import parse_config
 from ultra_infer.models.decoder import OPSET, WEIGHT_PRECISIONS, Decoder, DecoderConfig
-from ultra_infer.models.folder import ModelFolder
 from ultra_infer.models.layers import Activation, activate, layer_norm, linear, self_attention
+from ultra_infer.sources.folder import ModelFolder
+from ultra_infer.sources.huggingface import parse_config
 
 
 class VisionConfig(StrictModel):

@@ -7,13 +7,13 @@ import numpy as np
 import pydantic
 from pydantic import PositiveInt
 
-from ultra_infer.core.settings import StrictModel
+from ultra_infer.base.settings import StrictModel
 from ultra_infer.graph import GraphBuilder
 from ultra_infer.models.architecture import Architecture
 from ultra_infer.models.checkpoint import Weights
-from ultra_infer.models.config import labels_of, parse_config
-from ultra_infer.models.folder import ModelFolder
 from ultra_infer.models.layers import Activation, activate, convolve, linear
+from ultra_infer.sources.folder import ModelFolder
+from ultra_infer.sources.huggingface import labels_of, parse_config
 
 
 class ResNetConfig(StrictModel):

@@ -6,8 +6,8 @@ from typing import Literal
 import numpy as np
 from pydantic import PositiveFloat, PositiveInt
 
-from ultra_infer.core.settings import StrictModel
-from ultra_infer.core.tensor import Array
+from ultra_infer.base.settings import StrictModel
+from ultra_infer.ir.tensor import Array
 
 
 class Rope(StrictModel):

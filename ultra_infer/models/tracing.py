@@ -11,9 +11,9 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ultra_infer.core.arrays import write_arrays
-from ultra_infer.core.graph import Graph
-from ultra_infer.models.folder import PIPELINE_FILE
+from ultra_infer.ir.arrays import write_arrays
+from ultra_infer.ir.graph import Graph
+from ultra_infer.sources.folder import PIPELINE_FILE
 
 _HEADS = {
     "classify": ("AutoModelForImageClassification", ["logits"]),

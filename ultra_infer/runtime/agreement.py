@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ultra_infer.core.tensor import Array, dtype_kind
+from ultra_infer.ir.tensor import Array, dtype_kind
 
 TOLERANCES = {"fp64": 1e-3, "fp32": 1e-3, "fp16": 2e-2, "bf16": 8e-2, "int8": 0.15, "int4": 0.15}
 """The largest `relative_error` at which two engines count as giving the same answer."""

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from ultra_infer.core.backend import Backend
-from ultra_infer.core.buffer import Buffer, HostBuffer
-from ultra_infer.core.errors import InputError, suggest
-from ultra_infer.core.fastdeploy import FDTensor
-from ultra_infer.core.tensor import TensorInfo
+from ultra_infer.base.errors import InputError, suggest
+from ultra_infer.compat.fastdeploy import FDTensor
+from ultra_infer.contract.backend import Backend
+from ultra_infer.contract.buffer import Buffer, HostBuffer
+from ultra_infer.ir.tensor import TensorInfo
 from ultra_infer.runtime.inputs import InputChecker, convert
 
 _DLPACK_HOST = (1, 3)  # Plain memory, and memory that CUDA has pinned.

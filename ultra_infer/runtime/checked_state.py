@@ -6,9 +6,9 @@ from typing import Any, Self
 
 import numpy as np
 
-from ultra_infer.core.errors import ConfigError, InferenceError, InputError, ModelError, suggest
-from ultra_infer.core.state import State, StateSpec
-from ultra_infer.core.tensor import Array
+from ultra_infer.base.errors import ConfigError, InferenceError, InputError, ModelError, suggest
+from ultra_infer.contract.state import State, StateSpec
+from ultra_infer.ir.tensor import Array
 from ultra_infer.runtime.inputs import InputChecker
 from ultra_infer.runtime.loading import Loaded
 

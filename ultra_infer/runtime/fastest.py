@@ -5,11 +5,11 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import TypeAlias
 
-from ultra_infer.core.errors import InferenceError, InputError, UltraInferError
-from ultra_infer.core.machine import cpu_name, usable_cores
-from ultra_infer.core.option import RuntimeOption
-from ultra_infer.core.progress import progress
-from ultra_infer.core.tensor import Array
+from ultra_infer.base.errors import InferenceError, InputError, UltraInferError
+from ultra_infer.base.machine import cpu_name, usable_cores
+from ultra_infer.base.progress import progress
+from ultra_infer.contract.option import RuntimeOption
+from ultra_infer.ir.tensor import Array
 from ultra_infer.runtime.agreement import TOLERANCES, relative_error
 from ultra_infer.runtime.selection import REFUSALS, Candidate, all_refused
 from ultra_infer.runtime.timing import time_calls, wait_until_idle

@@ -8,8 +8,8 @@ import weakref
 from types import TracebackType
 from typing import Protocol, TypeVar
 
-from ultra_infer.core.backend import Backend
-from ultra_infer.core.errors import InferenceError, UltraInferError
+from ultra_infer.base.errors import InferenceError, UltraInferError
+from ultra_infer.contract.backend import Backend
 
 _FORKED = (
     "this runtime was loaded before the process forked, and an engine's threads do not survive that. "

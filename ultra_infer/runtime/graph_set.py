@@ -11,10 +11,10 @@ from typing import Any, Self, TypeAlias
 
 import numpy as np
 
-from ultra_infer.core.errors import ConfigError, InputError, ModelError, UltraInferError, choose, suggest
-from ultra_infer.core.option import RuntimeOption
-from ultra_infer.core.settings import SettingError, parse_settings
-from ultra_infer.core.tensor import Array
+from ultra_infer.base.errors import ConfigError, InputError, ModelError, UltraInferError, choose, suggest
+from ultra_infer.base.settings import SettingError, parse_settings
+from ultra_infer.contract.option import RuntimeOption
+from ultra_infer.ir.tensor import Array
 from ultra_infer.runtime.host_tensors import HostTensors
 from ultra_infer.runtime.inputs import InputChecker
 from ultra_infer.runtime.residency import RESIDENCIES, Prefetch, Residents

@@ -6,8 +6,8 @@ from pathlib import Path
 import ml_dtypes  # noqa: F401  (Importing it teaches NumPy, and so safetensors, bfloat16.)
 import safetensors
 
-from ultra_infer.core.errors import ModelError
-from ultra_infer.core.tensor import Array
+from ultra_infer.base.errors import ModelError
+from ultra_infer.ir.tensor import Array
 
 
 class HostTensors(Mapping[str, Array]):

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from ultra_infer.core.errors import InputError, suggest
-from ultra_infer.core.settings import SettingError
-from ultra_infer.core.shapes import ShapeRange
-from ultra_infer.core.tensor import Array, TensorInfo, dtype_kind
+from ultra_infer.base.errors import InputError, suggest
+from ultra_infer.base.settings import SettingError
+from ultra_infer.ir.shapes import ShapeRange
+from ultra_infer.ir.tensor import Array, TensorInfo, dtype_kind
 
 
 class InputChecker:

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 
 import onnx
 
-from ultra_infer.core.errors import ModelError, UltraInferError, UnsupportedError
-from ultra_infer.core.graph import Graph
-from ultra_infer.core.machine import usable_cores
-from ultra_infer.core.option import RuntimeOption
-from ultra_infer.core.tensor import TensorInfo
+from ultra_infer.base.errors import ModelError, UltraInferError, UnsupportedError
+from ultra_infer.base.machine import usable_cores
+from ultra_infer.contract.option import RuntimeOption
 from ultra_infer.graph import float_precision, is_quantised
+from ultra_infer.ir.graph import Graph
+from ultra_infer.ir.tensor import TensorInfo
 from ultra_infer.runtime.gate import Gate
 from ultra_infer.runtime.inputs import check_ranges
 from ultra_infer.runtime.protection import apply_defects, work_around

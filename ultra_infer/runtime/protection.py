@@ -8,11 +8,11 @@ from collections.abc import Sequence
 
 import onnx
 
-from ultra_infer.core.defects import Defect
-from ultra_infer.core.errors import UnsupportedError
-from ultra_infer.core.graph import Graph
-from ultra_infer.core.node import Node
+from ultra_infer.base.errors import UnsupportedError
+from ultra_infer.contract.defects import Defect
 from ultra_infer.graph import expand, inline_functions, lower_opset, nodes_of, replace_nodes
+from ultra_infer.ir.graph import Graph
+from ultra_infer.ir.node import Node
 
 logger = logging.getLogger(__name__)
 

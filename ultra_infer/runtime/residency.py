@@ -9,9 +9,9 @@ from contextlib import contextmanager
 
 from pydantic import NonNegativeFloat, NonNegativeInt
 
-from ultra_infer.core import machine
-from ultra_infer.core.errors import InferenceError
-from ultra_infer.core.settings import StrictModel
+from ultra_infer.base import machine
+from ultra_infer.base.errors import InferenceError
+from ultra_infer.base.settings import StrictModel
 from ultra_infer.runtime.runtime import Runtime
 
 logger = logging.getLogger(__name__)

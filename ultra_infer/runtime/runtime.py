@@ -10,12 +10,12 @@ from typing import Any, Self, TypeAlias
 
 import numpy as np
 
-from ultra_infer.core.buffer import Buffer, HostBuffer
-from ultra_infer.core.errors import AccuracyWarning, ConfigError, ModelError, UltraInferError
-from ultra_infer.core.fastdeploy import RuntimeCalls
-from ultra_infer.core.option import FASTEST, RuntimeOption
-from ultra_infer.core.state import StateSpec
-from ultra_infer.core.tensor import Array, TensorInfo
+from ultra_infer.base.errors import AccuracyWarning, ConfigError, ModelError, UltraInferError
+from ultra_infer.compat.fastdeploy import RuntimeCalls
+from ultra_infer.contract.buffer import Buffer, HostBuffer
+from ultra_infer.contract.option import FASTEST, RuntimeOption
+from ultra_infer.contract.state import StateSpec
+from ultra_infer.ir.tensor import Array, TensorInfo
 from ultra_infer.runtime import selection
 from ultra_infer.runtime.binding import bind_inputs, bind_outputs
 from ultra_infer.runtime.checked_state import CheckedState

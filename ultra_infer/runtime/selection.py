@@ -4,12 +4,12 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ultra_infer.core import registry
-from ultra_infer.core.backend import Backend, DeviceSupport, Probe
-from ultra_infer.core.errors import BackendUnavailableError, ModelError, UltraInferError, UnsupportedError
-from ultra_infer.core.model_file import check_model_file
-from ultra_infer.core.option import FASTEST, FLOAT_PRECISIONS, RuntimeOption
+from ultra_infer.base.errors import BackendUnavailableError, ModelError, UltraInferError, UnsupportedError
+from ultra_infer.contract import registry
+from ultra_infer.contract.backend import Backend, DeviceSupport, Probe
+from ultra_infer.contract.option import FASTEST, FLOAT_PRECISIONS, RuntimeOption
 from ultra_infer.graph import float_precision, is_quantised
+from ultra_infer.ir.model_file import check_model_file
 from ultra_infer.runtime.inputs import check_ranges
 
 logger = logging.getLogger(__name__)

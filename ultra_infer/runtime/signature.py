@@ -8,13 +8,13 @@ from typing import Annotated
 
 from pydantic import Field
 
-from ultra_infer.core.cache import Cache
-from ultra_infer.core.errors import ModelError
-from ultra_infer.core.graph import Graph
-from ultra_infer.core.option import RuntimeOption
-from ultra_infer.core.settings import StrictModel
-from ultra_infer.core.tensor import TensorInfo
+from ultra_infer.base.cache import Cache
+from ultra_infer.base.errors import ModelError
+from ultra_infer.base.settings import StrictModel
+from ultra_infer.contract.option import RuntimeOption
 from ultra_infer.graph.splitting import RESULTS
+from ultra_infer.ir.graph import Graph
+from ultra_infer.ir.tensor import TensorInfo
 
 WEIGHT_DIGESTS = "ultra_infer.weights_sha256"
 """In an exported graph's metadata, so that the graph's own digest covers its weights."""

@@ -1,6 +1,6 @@
 """The HTTP server. docs/serving.md describes its routes."""
 
-from ultra_infer.core.errors import ConfigError
+from ultra_infer.base.errors import ConfigError
 
 API_KEY_VARIABLE = "ULTRA_INFER_API_KEY"
 

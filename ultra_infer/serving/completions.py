@@ -8,12 +8,12 @@ from typing import Any
 from starlette.responses import Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
+from ultra_infer.generation.results import Generation
 from ultra_infer.serving.call import Call, json_object
 from ultra_infer.serving.generation import Choice, Event, Generations
 from ultra_infer.serving.openai_requests import ChatRequest, CompletionRequest, GenerationRequest
 from ultra_infer.serving.replies import as_json, as_refusal, reply
 from ultra_infer.serving.service import Model
-from ultra_infer.text.results import Generation
 
 _COMPLETION_TOKENS = 16
 """OpenAI's default for a text completion."""

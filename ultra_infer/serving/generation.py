@@ -6,14 +6,14 @@ from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from typing import Any
 
-from ultra_infer.core.errors import ModelError
+from ultra_infer.base.errors import ModelError
+from ultra_infer.generation.config import GenerationConfig
+from ultra_infer.generation.results import Generation
+from ultra_infer.generation.stream import Stream
 from ultra_infer.serving.call import Call
 from ultra_infer.serving.replies import Refusal
 from ultra_infer.serving.service import Model
-from ultra_infer.text.config import GenerationConfig
-from ultra_infer.text.generator import TextGenerator
-from ultra_infer.text.results import Generation
-from ultra_infer.text.stream import Stream
+from ultra_infer.tasks.generate.generator import TextGenerator
 
 Event = tuple[int, str | Generation]
 """A choice's index, with a piece of its text or, last, its result. Its first piece is empty."""

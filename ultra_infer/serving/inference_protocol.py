@@ -6,8 +6,8 @@ from typing import Annotated, Any, ClassVar
 from pydantic import Field
 from starlette.responses import Response
 
-from ultra_infer.core.errors import InferenceError, InputError, suggest
-from ultra_infer.core.tensor import TensorInfo
+from ultra_infer.base.errors import InferenceError, InputError, suggest
+from ultra_infer.ir.tensor import TensorInfo
 from ultra_infer.serving import tensors
 from ultra_infer.serving.call import Call, byte_count, json_object
 from ultra_infer.serving.fields import Fields, Neutral

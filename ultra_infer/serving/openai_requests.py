@@ -4,9 +4,9 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
+from ultra_infer.generation.config import GenerationConfig
 from ultra_infer.serving.fields import Fields, Neutral
 from ultra_infer.serving.replies import Refusal
-from ultra_infer.text.config import GenerationConfig
 
 _Share = Annotated[float, Field(ge=0, le=1)]
 _TokenId = Annotated[str, Field(pattern=r"^[0-9]{1,9}$")]

@@ -9,14 +9,14 @@ from typing import Any
 from pydantic import Field, PositiveInt
 from starlette.applications import Starlette
 
-from ultra_infer.core.errors import ModelError
-from ultra_infer.core.settings import StrictModel, parse_settings
-from ultra_infer.deploy.cluster import Needs, connected, for_workers
+from ultra_infer.base.errors import ModelError
+from ultra_infer.base.settings import StrictModel, parse_settings
 from ultra_infer.deploy.description import Description, describe
 from ultra_infer.serving import API_KEY_VARIABLE, checked_key
 from ultra_infer.serving.app import create_app
 from ultra_infer.serving.server import listen, until_signal, url_of
 from ultra_infer.serving.service import Service, by_name
+from ultra_infer.tools.cluster import Needs, connected, for_workers
 
 NAME = "ultra-infer"
 _RUNNING = 64

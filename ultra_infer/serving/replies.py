@@ -8,8 +8,8 @@ from pydantic_core import to_json
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
-from ultra_infer.core.errors import ConfigError, InputError, UltraInferError, UnsupportedError
-from ultra_infer.core.settings import SettingError
+from ultra_infer.base.errors import ConfigError, InputError, UltraInferError, UnsupportedError
+from ultra_infer.base.settings import SettingError
 
 logger = logging.getLogger(__name__)
 

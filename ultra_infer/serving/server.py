@@ -8,7 +8,7 @@ from contextlib import closing, contextmanager, suppress
 
 import uvicorn
 
-from ultra_infer.core.errors import ConfigError
+from ultra_infer.base.errors import ConfigError
 from ultra_infer.serving.app import create_app
 from ultra_infer.serving.service import Service
 

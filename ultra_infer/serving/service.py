@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
-from ultra_infer.core.errors import ConfigError, suggest
+from ultra_infer.base.errors import ConfigError, suggest
 from ultra_infer.deploy.description import Description
 from ultra_infer.deploy.loading import open_task
 from ultra_infer.deploy.serve_settings import ServeSettings

@@ -8,9 +8,9 @@ import ml_dtypes
 import numpy as np
 from pydantic import Field, NonNegativeInt
 
-from ultra_infer.core.arrays import storable
-from ultra_infer.core.errors import InputError, suggest
-from ultra_infer.core.tensor import Array, dtype_kind
+from ultra_infer.base.errors import InputError, suggest
+from ultra_infer.ir.arrays import storable
+from ultra_infer.ir.tensor import Array, dtype_kind
 from ultra_infer.serving.fields import Fields
 from ultra_infer.serving.replies import Refusal
 

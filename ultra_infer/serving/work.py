@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from ultra_infer.core.errors import InputError
-from ultra_infer.core.tensor import Array
+from ultra_infer.base.errors import InputError
 from ultra_infer.deploy.description import Description
+from ultra_infer.ir.tensor import Array
 from ultra_infer.serving.batcher import Work
 
 logger = logging.getLogger(__name__)

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from ultra_infer.base.errors import InferenceError, InputError
 from ultra_infer.conformance.contract.subject import (
     DOUBLE,
     STATIC,
@@ -12,7 +13,6 @@ from ultra_infer.conformance.contract.subject import (
     require,
     require_equal,
 )
-from ultra_infer.core.errors import InferenceError, InputError
 
 
 @case()

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from ultra_infer.base.errors import InferenceError, InputError
 from ultra_infer.conformance.contract.subject import (
     STATIC,
     Subject,
@@ -13,8 +14,7 @@ from ultra_infer.conformance.contract.subject import (
     require_equal,
     require_scales,
 )
-from ultra_infer.core.errors import InferenceError, InputError
-from ultra_infer.core.tensor import TensorInfo
+from ultra_infer.ir.tensor import TensorInfo
 
 # Neither side is in alphabetical order, nor are the outputs in the order in which they are computed.
 _PAIR = "pair (float[2, 3] z, float[2, 3] a) => (float[2, 3] y, float[2, 3] b) { b = Add(z, a)  y = Sub(z, a) }"

@@ -13,10 +13,10 @@ from pathlib import Path
 import numpy as np
 import psutil
 
+from ultra_infer.base.errors import UltraInferError, UnsupportedError
 from ultra_infer.conformance.contract.subject import STATIC, Subject, case, floats, model, require, require_scales
 from ultra_infer.conformance.worker import SECONDS, Worker
-from ultra_infer.core.errors import UltraInferError, UnsupportedError
-from ultra_infer.core.option import RuntimeOption
+from ultra_infer.contract.option import RuntimeOption
 from ultra_infer.runtime.runtime import Runtime
 from ultra_infer.runtime.timing import wait_until_idle
 

@@ -8,10 +8,10 @@ import ml_dtypes
 import numpy as np
 import onnx
 
+from ultra_infer.base.errors import AccuracyWarning, InputError, UnsupportedError
 from ultra_infer.conformance.contract.subject import STATIC, Subject, case, model, refusing, require, require_equal
-from ultra_infer.core.errors import AccuracyWarning, InputError, UnsupportedError
-from ultra_infer.core.option import FLOAT_PRECISIONS
-from ultra_infer.core.tensor import Array, dtype_kind
+from ultra_infer.contract.option import FLOAT_PRECISIONS
+from ultra_infer.ir.tensor import Array, dtype_kind
 from ultra_infer.runtime.agreement import TOLERANCES, relative_error
 
 

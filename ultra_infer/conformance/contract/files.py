@@ -7,12 +7,12 @@ import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from ultra_infer.base.cache import Cache
+from ultra_infer.base.errors import ModelError
 from ultra_infer.conformance.contract.subject import Subject, case, refusing, require_scales, scaling
 from ultra_infer.conformance.worker import Worker
-from ultra_infer.core.cache import Cache
-from ultra_infer.core.errors import ModelError
-from ultra_infer.core.graph import Graph
-from ultra_infer.core.option import RuntimeOption
+from ultra_infer.contract.option import RuntimeOption
+from ultra_infer.ir.graph import Graph
 from ultra_infer.runtime.runtime import Runtime
 
 

@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 import psutil
 
+from ultra_infer.base.errors import BackendUnavailableError, InferenceError
 from ultra_infer.conformance.contract.subject import (
     STATIC,
     Subject,
@@ -17,8 +18,7 @@ from ultra_infer.conformance.contract.subject import (
     require_scales,
     scaling,
 )
-from ultra_infer.core.errors import BackendUnavailableError, InferenceError
-from ultra_infer.core.option import DEVICES
+from ultra_infer.contract.option import DEVICES
 from ultra_infer.runtime.selection import probe
 
 _ALLOWED_GROWTH = 48 * 2**20

@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from ultra_infer.base.errors import InputError
 from ultra_infer.conformance.contract.subject import DOUBLE, Subject, case, floats, refusing, require, require_equal
-from ultra_infer.core.errors import InputError
 
 
 @case()

@@ -2,10 +2,10 @@
 
 import numpy as np
 
+from ultra_infer.base.errors import InputError
 from ultra_infer.conformance.contract.subject import Subject, case, floats, refusing, require, require_equal
-from ultra_infer.core.errors import InputError
-from ultra_infer.core.state import State, StateSpec, StateTensor
-from ultra_infer.core.tensor import Array
+from ultra_infer.contract.state import State, StateSpec, StateTensor
+from ultra_infer.ir.tensor import Array
 
 _WEIGHTED_SUM = """
 total (float[b, n, 2] x, int64[b, n] positions, float[b, t] mask, float[b, p, 2] past)

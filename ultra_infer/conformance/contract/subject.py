@@ -13,9 +13,9 @@ import onnx
 import onnx.parser
 from numpy.typing import ArrayLike
 
-from ultra_infer.core.errors import UltraInferError
-from ultra_infer.core.option import RuntimeOption
-from ultra_infer.core.tensor import Array, dtype_kind
+from ultra_infer.base.errors import UltraInferError
+from ultra_infer.contract.option import RuntimeOption
+from ultra_infer.ir.tensor import Array, dtype_kind
 from ultra_infer.runtime.runtime import Runtime
 from ultra_infer.runtime.selection import candidates
 

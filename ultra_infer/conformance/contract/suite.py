@@ -12,6 +12,8 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+from ultra_infer.base.errors import AccuracyWarning, ConfigError, UnsupportedError, suggest
+from ultra_infer.base.progress import progress
 from ultra_infer.conformance.contract import (  # noqa: F401  (Importing a module adds its cases.)
     buffers,
     calls,
@@ -25,9 +27,7 @@ from ultra_infer.conformance.contract import (  # noqa: F401  (Importing a modul
 from ultra_infer.conformance.contract.subject import CASES, ContractError, Subject
 from ultra_infer.conformance.results import Result
 from ultra_infer.conformance.worker import SECONDS, CrashError, Worker
-from ultra_infer.core.errors import AccuracyWarning, ConfigError, UnsupportedError, suggest
-from ultra_infer.core.option import FASTEST, RuntimeOption
-from ultra_infer.core.progress import progress
+from ultra_infer.contract.option import FASTEST, RuntimeOption
 from ultra_infer.runtime.selection import candidates
 
 

@@ -10,8 +10,8 @@ import numpy as np
 import onnx
 from onnx.backend.test.case.test_case import TestCase
 
-from ultra_infer.core.errors import ConfigError, suggest
-from ultra_infer.core.graph import Graph
+from ultra_infer.base.errors import ConfigError, suggest
+from ultra_infer.ir.graph import Graph
 
 _RANDOM = {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
 

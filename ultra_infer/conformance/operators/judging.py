@@ -7,11 +7,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ultra_infer.base.errors import AccuracyWarning, UltraInferError
 from ultra_infer.conformance.operators.cases import Case
 from ultra_infer.conformance.results import Result
-from ultra_infer.core.errors import AccuracyWarning, UltraInferError
-from ultra_infer.core.option import RuntimeOption
-from ultra_infer.core.tensor import Array, dtype_kind
+from ultra_infer.contract.option import RuntimeOption
+from ultra_infer.ir.tensor import Array, dtype_kind
 from ultra_infer.runtime.agreement import TOLERANCES
 from ultra_infer.runtime.runtime import Runtime
 

@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
+from ultra_infer.base.machine import usable_cores
+from ultra_infer.base.progress import progress
 from ultra_infer.conformance.operators.cases import Case, select_cases
 from ultra_infer.conformance.operators.judging import judge
 from ultra_infer.conformance.results import Result
 from ultra_infer.conformance.worker import SECONDS, CrashError, Worker
-from ultra_infer.core.machine import usable_cores
-from ultra_infer.core.option import RuntimeOption
-from ultra_infer.core.progress import progress
+from ultra_infer.contract.option import RuntimeOption
 from ultra_infer.runtime.selection import candidates
 
 _MOST_WORKERS = 8

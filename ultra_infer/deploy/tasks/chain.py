@@ -1,7 +1,7 @@
 """Graphs in order, wired by their tensors' names."""
 
 from ultra_infer.deploy.plan import Plan
-from ultra_infer.runtime.task import ChainTask
+from ultra_infer.tasks.task import ChainTask
 
 
 def build(plan: Plan) -> ChainTask:

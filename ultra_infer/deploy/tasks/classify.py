@@ -2,8 +2,8 @@
 
 from ultra_infer.deploy.pictures import labels, preprocessor
 from ultra_infer.deploy.plan import Plan
-from ultra_infer.runtime.task import MAIN
-from ultra_infer.vision.classify import Classifier, ClassifyOptions
+from ultra_infer.tasks.classify import Classifier, ClassifyOptions
+from ultra_infer.tasks.task import MAIN
 
 
 def build(plan: Plan) -> Classifier:

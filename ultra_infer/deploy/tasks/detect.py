@@ -1,10 +1,10 @@
 """A detector. One that says nothing of its preprocessing gets YOLO's."""
 
-from ultra_infer.deploy import ultralytics
 from ultra_infer.deploy.pictures import labels, preprocessor
 from ultra_infer.deploy.plan import Plan
-from ultra_infer.runtime.task import MAIN
-from ultra_infer.vision.detect import DetectOptions, Detector
+from ultra_infer.sources import ultralytics
+from ultra_infer.tasks.detect.task import DetectOptions, Detector
+from ultra_infer.tasks.task import MAIN
 
 
 def build(plan: Plan) -> Detector:

@@ -2,13 +2,13 @@
 
 from dataclasses import replace
 
-from ultra_infer.core.errors import ModelError
-from ultra_infer.core.settings import SettingError
+from ultra_infer.base.errors import ModelError
+from ultra_infer.base.settings import SettingError
 from ultra_infer.deploy.plan import Plan
-from ultra_infer.diffusion.schedulers import KINDS, SchedulerConfig
-from ultra_infer.diffusion.task import DECODER, DENOISER, TEXT_ENCODER, DiffuseOptions, Diffuser, Pipeline
-from ultra_infer.models.config import parse_config
-from ultra_infer.text.tokenizer import Tokenizer
+from ultra_infer.media.tokenizer import Tokenizer
+from ultra_infer.sources.huggingface import parse_config
+from ultra_infer.tasks.diffuse.schedulers import KINDS, SchedulerConfig
+from ultra_infer.tasks.diffuse.task import DECODER, DENOISER, TEXT_ENCODER, DiffuseOptions, Diffuser, Pipeline
 
 _SCHEDULER_FILES = ("scheduler/scheduler_config.json", "scheduler_config.json")
 

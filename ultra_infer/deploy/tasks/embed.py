@@ -1,9 +1,9 @@
 """An embedding model."""
 
 from ultra_infer.deploy.plan import Plan
-from ultra_infer.runtime.task import MAIN
-from ultra_infer.text.embedding import Embedder, EmbedOptions
-from ultra_infer.text.tokenizer import Tokenizer
+from ultra_infer.media.tokenizer import Tokenizer
+from ultra_infer.tasks.embed import Embedder, EmbedOptions
+from ultra_infer.tasks.task import MAIN
 
 _TEXTS_IN_A_BATCH = 32
 

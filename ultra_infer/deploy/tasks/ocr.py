@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING
 
 from PIL import ImageFont
 
-from ultra_infer.core.errors import UnsupportedError
-from ultra_infer.core.settings import SettingError
+from ultra_infer.base.errors import UnsupportedError
+from ultra_infer.base.settings import SettingError
 from ultra_infer.deploy.plan import Plan
 
 if TYPE_CHECKING:
-    from ultra_infer.vision.ocr.task import Reader
+    from ultra_infer.tasks.ocr.task import Reader
 
 _LINES_IN_A_BATCH = 6
 
@@ -19,7 +19,7 @@ _LINES_IN_A_BATCH = 6
 def build(plan: Plan) -> "Reader":
     if importlib.util.find_spec("cv2") is None:
         raise UnsupportedError("OCR needs OpenCV. Run: pip install 'ultra-infer[ocr]'")
-    from ultra_infer.vision.ocr.task import CLS, DET, REC, OcrOptions, Reader
+    from ultra_infer.tasks.ocr.task import CLS, DET, REC, OcrOptions, Reader
 
     plan.expect_roles(DET, REC, optional=[CLS])
     plan.refuse("preprocess")

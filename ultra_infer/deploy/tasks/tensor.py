@@ -1,7 +1,7 @@
 """A bare model: arrays in, arrays out."""
 
 from ultra_infer.deploy.plan import Plan
-from ultra_infer.runtime.task import MAIN, TensorTask
+from ultra_infer.tasks.task import MAIN, TensorTask
 
 
 def build(plan: Plan) -> TensorTask:

@@ -1,0 +1,166 @@
+import json
+import shutil
+from types import SimpleNamespace
+
+import numpy as np
+import onnx
+import pytest
+import yaml
+from PIL import Image
+
+import support
+import ultra_infer as ui
+from support.servers import deployment
+from ultra_infer.deploy.description import describe
+from ultra_infer.graph import GraphBuilder
+from ultra_infer.tasks.classify import Classification
+from ultra_infer.tasks.detect.task import Detections
+from ultra_infer.tools.tune import comparison as contest
+from ultra_infer.tools.tune.accuracy import GATES
+from ultra_infer.tools.tune.candidates import Choice, Engine, Template, relative_to
+from ultra_infer.tools.tune.tuning import tune
+
+STEPS = [{"resize": {"size": [16, 16]}}, {"normalize": {}}]
+
+
+@pytest.fixture
+def colours(tmp_path):
+    """A deployment of three convolutions that names a picture's strongest colour, and twelve photos."""
+    g = GraphBuilder()
+    x = g.input("x", np.float32, ["n", 3, 16, 16])
+    for layer in range(3):
+        x = g.op("Relu", g.op("Conv", x, g.weight(f"w{layer}", 3 * np.eye(3, dtype=np.float32)[..., None, None])))
+    g.output(g.op("Flatten", g.op("GlobalAveragePool", x)), "y", np.float32, ["n", 3])
+    (home := tmp_path / "project").mkdir()
+    support.save(g.model(), home / "colours.onnx")
+    (home / "names.txt").write_text("red\ngreen\nblue\n")
+    (photos := tmp_path / "photos").mkdir()
+    for index in range(12):
+        pixels = np.roll(np.asarray(support.photo("coffee").resize((60 + index, 40))), index, 2)
+        Image.fromarray(pixels).save(photos / f"{index:02}.png")
+    settings = {"task": "classify", "model": "colours.onnx", "labels": "names.txt", "preprocess": STEPS}
+    return deployment(home, "colours", **settings), photos
+
+
+def test_a_calibrated_deployment_gives_the_same_labels_on_both_engines_wherever_it_is_moved(colours, tmp_path):
+    file, photos = colours
+    output = file.parent / "tuned" / "fast.yaml"
+    done = support.cli("tune", file, photos, "--output", output, "--precision", "int8", "--seconds", 0, "--json")
+    found = json.loads(done.stdout)
+    assert (found["calibrated_on"], found["chosen"]["error"]) == (3, 0)
+    assert "too few inputs to judge" in done.stderr and "Raise --seconds" in done.stderr
+    (graph,) = output.parent.glob("*.onnx")
+    assert {"QuantizeLinear", "DequantizeLinear"} <= {node.op_type for node in onnx.load(graph).graph.node}
+    assert not list(output.parent.glob(".*"))
+    moved = shutil.move(file.parent, tmp_path / "elsewhere") / "tuned" / "fast.yaml"
+    for engine in support.ENGINES:
+        with ui.load(moved, backend=engine) as task:
+            assert task.precision == "int8"
+            assert [one.labels[0] for one in task.batch_predict(sorted(photos.iterdir()))] == [
+                "red",
+                "green",
+                "blue",
+            ] * 4
+
+
+def test_the_fastest_candidate_within_the_gate_wins(tmp_path, monkeypatch):
+    """The clock is scripted: OpenVINO takes half the time, and bf16 half again, but bf16 cannot hold these inputs."""
+    speeds, real = {}, contest.Contest.open
+
+    def opened(self, choice):
+        engine = choice.engines["model"]
+        speeds[trial := real(self, choice)] = (
+            1 / (1 + (engine.backend == "openvino")) / (1 + (engine.precision == "bf16"))
+        )
+        return trial
+
+    monkeypatch.setattr(contest.Contest, "open", opened)
+    monkeypatch.setattr(contest.Contest, "_time", lambda self, trial, count: speeds[trial])
+    text = "g (float[1, 2] x) => (float[1, 2] y) <float[2, 2] w = {1.001, 2, 3, 4.003}> { y = MatMul(x, w) }"
+    items = [("one", {"x": np.float32([[1.001, 0.3333]])})]
+    source, output = support.save(text, tmp_path / "m.onnx"), tmp_path / "tuned.yaml"
+    found = tune(str(source), {"threads": 1}, lambda task: items, output, False, 600, 1e-6)
+    verdicts = {row.candidate: row.verdict for row in found.candidates}
+    assert verdicts.pop("openvino bf16 1 thread", "its error is above 1e-06") == "its error is above 1e-06"
+    assert verdicts == {
+        "ort fp32 1 thread": "the reference",
+        "openvino fp32 1 thread": "chosen",
+        "int8": "calibrating needs at least 8 inputs",
+    }
+    assert found.chosen.speedup == 2
+    written = {"version": 1, "model": "m.onnx", "backend": "openvino", "precision": "fp32", "threads": 1}
+    assert yaml.safe_load(output.read_text()) == written
+
+
+def test_a_language_model_is_judged_by_kl_and_a_failed_gate_leaves_the_old_file(tiny, tmp_path):
+    (output := tmp_path / "tuned.yaml").write_text("model: old")
+    (rows := tmp_path / "prompts.csv").write_text("\ufeffPrompt\r\nHello there\r\n\r\n")
+    done = support.cli("tune", tiny, rows, "--output", output, "--precision", "int4", "--backend", "ort")
+    assert done.returncode == 1 and "KL divergence" in done.stdout and "its error is above 0.01" in done.stdout
+    assert output.read_text() == "model: old"
+
+
+def test_mistakes_are_named_before_anything_is_written(colours):
+    file, photos = colours
+    before = file.read_text()
+    (broken := photos / "broken.jpg").write_text("no picture")
+    for arguments, message in (
+        ([photos, "--output", file], "would overwrite"),
+        ([photos, "--output", file.with_suffix(".json")], "is a deployment file"),
+        (["--output", file.with_stem("new")], "needs inputs"),
+        ([broken, "--output", file.with_stem("new")], "broken.jpg is not an image"),
+    ):
+        done = support.cli("tune", file, *arguments)
+        assert done.returncode == 2 and message in done.stderr and "Traceback" not in done.stderr
+    assert file.read_text() == before and len(list(file.parent.iterdir())) == 3
+
+
+def test_a_model_folders_parts_keep_their_order_and_labels(colours, tmp_path):
+    file, photos = colours
+    assert support.cli("export", file, "--parts", 2, "--output", tmp_path / "cut").returncode == 0
+    shutil.copytree(tmp_path / "cut", tmp_path / "copy")
+    first = Engine("openvino", calibrated=tmp_path / "copy" / "model.0.onnx")
+    values = Template(describe(tmp_path / "cut", {})).values(
+        Choice({"model.0": first, "model.1": Engine("ort")}), relative_to(tmp_path)
+    )
+    with ui.load(deployment(tmp_path, "tuned", **values)) as task:
+        assert (task.backend_name, task.predict(photos / "01.png").labels[0]) == ("openvino+ort", "green")
+
+
+def boxes(*rows):
+    return Detections([row[:4] for row in rows], [1.0] * len(rows), [row[4] for row in rows], [])
+
+
+def label(index, *scores):
+    return Classification([index, 9][: len(scores)], list(scores), [])
+
+
+class Text(SimpleNamespace):
+    def __str__(self):
+        return self.text
+
+
+@pytest.mark.parametrize(
+    ("task", "got", "expected", "tally"),
+    [
+        ("classify", label(1, 0.9, 0.1), label(2, 0.6, 0.4), (1, 1)),
+        ("classify", label(1, 0.9, 0.1), label(2, 0.4, 0.3), (0, 0)),
+        ("classify", label(0, 0.45), label(0, 0.55), (1, 1)),
+        ("detect", boxes([0, 0, 10, 5, 1]), boxes([0, 0, 10, 10, 1]), (0.5, 1)),
+        ("detect", boxes([0, 0, 10, 10, 2]), boxes([0, 0, 10, 10, 1]), (2, 2)),
+        ("detect", boxes(), boxes([0, 0, 10, 10, 1]), (1, 1)),
+        ("detect", boxes([0, 0, 9, 9, 1]), boxes([0, 0, 9, 9, 1], [0, 0, 9, 9, 1]), (1, 2)),
+        ("ocr", Text(text="sitting"), Text(text="kitten"), (3, 6)),
+        ("segment", np.array([1, 2, 3, 4]), np.array([1, 2, 3, 0]), (0.25, 1)),
+        ("embed", np.array([3.0, 4]), np.array([1.0, 0]), (0.4, 1)),
+        ("diffuse", np.array([0, 255]), np.array([51, 255]), (0.1, 1)),
+        ("generate", ([7], np.log([[0.25, 0.75]])), ([7], np.log([[0.5, 0.5]])), (np.log(4 / 3) / 2, 1)),
+    ],
+)
+def test_each_gate_counts_in_its_tasks_terms(task, got, expected, tally):
+    assert GATES[task].compare(got, expected) == pytest.approx(tally)
+
+
+@pytest.mark.parametrize(("changed", "count", "error"), [(0, 10, 0), (1, 80, 0.025), (4, 200, 0.03), (16, 1000, 0.02)])
+def test_changed_labels_count_with_their_standard_error(changed, count, error):
+    assert GATES["classify"].error([(1, 1)] * changed + [(0, 1)] * (count - changed)) == pytest.approx(error)

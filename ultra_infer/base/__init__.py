@@ -1,0 +1,1 @@
+"""Errors, settings, files, the cache and the machine. Nothing here knows ONNX."""

@@ -1,0 +1,1 @@
+"""FastDeploy's spellings of our calls."""

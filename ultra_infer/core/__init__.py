@@ -1,1 +1,0 @@
-"""The contracts that everything else stands on."""

@@ -1,0 +1,1 @@
+"""What a model is: its graph, nodes, weights, tensors and shapes."""

@@ -1,0 +1,1 @@
+"""Reading, preprocessing and drawing images, audio and text."""

@@ -1,0 +1,4 @@
+"""Layers that write ONNX, for model families."""
+
+DECODER = "decoder"
+"""The role of a language model's graph."""

@@ -1,0 +1,1 @@
+"""Text generation with a language model, or with one that also sees images."""
