@@ -20,7 +20,7 @@ from ultra_infer.generation.stepping import Stepper
 from ultra_infer.graph import is_quantised
 from ultra_infer.ir.graph import Graph
 from ultra_infer.ir.tensor import Array
-from ultra_infer.models.decoder import FIRST_LOGIT, IMAGE_ROWS
+from ultra_infer.nn import FIRST_LOGIT, IMAGE_ROWS
 from ultra_infer.runtime.graph_set import GraphSet
 from ultra_infer.runtime.runtime import Runtime
 from ultra_infer.runtime.selection import candidates, check_model

@@ -18,13 +18,12 @@ from ultra_infer.models.architecture import Architecture
 from ultra_infer.models.checkpoint import Weights
 from ultra_infer.models.layers import Activation, activate
 from ultra_infer.models.rotary import Rope, tables
+from ultra_infer.nn import FIRST_LOGIT, IMAGE_ROWS
 from ultra_infer.sources.folder import ModelFolder
 from ultra_infer.sources.huggingface import parse_config
 
 OPSET = 23
 WEIGHT_PRECISIONS = ("int8", "int4", "fp16", "fp32", "bf16")
-FIRST_LOGIT, IMAGE_ROWS = "first_logit", "image_rows"
-"""Inputs: from which new token on logits are wanted; and the embeddings that stand in for the token -1."""
 _SHARE_IN_8_BITS = 0.2
 DEFAULT_CONTEXTS = {"llama": 2048, "mistral": 131072, "qwen2": 32768, "qwen3": 32768}
 
