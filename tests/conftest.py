@@ -5,7 +5,7 @@ from hypothesis import HealthCheck, settings
 
 import support
 from support.decoders import tiny_llama
-from ultra_infer.contract import registry
+from ultra_infer.contract import discovery
 
 # Set before any test imports an engine or a client directly.
 os.environ.update(
@@ -74,8 +74,8 @@ def install(tmp_path, monkeypatch):
         (folder / "entry_points.txt").write_text("\n".join(["[ultra_infer.backends]", *lines]))
         monkeypatch.syspath_prepend(folder.parent)
         monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(folder.parent), str(support.ROOT / "tests")]))
-        registry._entry_points.cache_clear()
+        discovery.rescan()
         return classes[0].lower()
 
     yield add
-    registry._entry_points.cache_clear()
+    discovery.rescan()

@@ -19,14 +19,14 @@ if TYPE_CHECKING:
         UltraInferError,
         UnsupportedError,
     )
-    from ultra_infer.compat.fastdeploy import (
-        FDTensor,
-        ModelFormat,
+    from ultra_infer.compat.model_format import ModelFormat
+    from ultra_infer.compat_runtime.built_with import (
         is_built_with_om,
         is_built_with_openvino,
         is_built_with_ort,
         is_built_with_trt,
     )
+    from ultra_infer.compat_runtime.fd_tensor import FDTensor
     from ultra_infer.contract.backend import Backend, DeviceSupport, Probe
     from ultra_infer.contract.buffer import Buffer, HostBuffer
     from ultra_infer.contract.defects import Defect
@@ -89,8 +89,9 @@ _MODULES = {
     "contract.device_buffer": "DeviceBuffer",
     "base.errors": "AccuracyWarning BackendUnavailableError ConfigError InferenceError InputError "
     "ModelError UltraInferError UnsupportedError",
-    "compat.fastdeploy": "FDTensor ModelFormat is_built_with_om is_built_with_openvino is_built_with_ort "
-    "is_built_with_trt",
+    "compat.model_format": "ModelFormat",
+    "compat_runtime.built_with": "is_built_with_om is_built_with_openvino is_built_with_ort is_built_with_trt",
+    "compat_runtime.fd_tensor": "FDTensor",
     "ir.graph": "Graph",
     "contract.option": "RuntimeOption",
     "ir.shapes": "ShapeRange",

@@ -4,19 +4,17 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
 from ultra_infer.base.errors import UnsupportedError
 from ultra_infer.contract.buffer import Buffer, HostBuffer
 from ultra_infer.contract.defects import Defect
+from ultra_infer.contract.option import RuntimeOption
 from ultra_infer.contract.state import BufferedState, State, StateSpec
 from ultra_infer.ir.graph import Graph
 from ultra_infer.ir.tensor import Array, TensorInfo
-
-if TYPE_CHECKING:
-    from ultra_infer.contract.option import RuntimeOption
 
 _USUAL_DTYPES = (
     *("bool", "float16", "float32", "float64"),
@@ -66,7 +64,7 @@ class Backend(ABC):
     """With False, the runtime lets one call in at a time."""
 
     @abstractmethod
-    def init(self, option: "RuntimeOption") -> None:
+    def init(self, option: RuntimeOption) -> None:
         """Compiles `option.graph()`, or the file `option.model` if that has one of the other `formats`."""
 
     @abstractmethod
@@ -80,17 +78,17 @@ class Backend(ABC):
     def get_output_infos(self) -> list[TensorInfo]: ...
 
     @classmethod
-    def probe(cls, option: "RuntimeOption") -> Probe:
+    def probe(cls, option: RuntimeOption) -> Probe:
         """Looks for the engine and its devices, without loading a model."""
         return Probe(devices={"cpu": DeviceSupport()})
 
     @classmethod
-    def lower(cls, graph: Graph, option: "RuntimeOption") -> Graph:
+    def lower(cls, graph: Graph, option: RuntimeOption) -> Graph:
         """Rewrites what this engine runs better another way. Keeps tensor names, and all it does not know."""
         return graph
 
     @classmethod
-    def convert(cls, graph: Graph, folder: Path, option: "RuntimeOption") -> Path:
+    def convert(cls, graph: Graph, folder: Path, option: RuntimeOption) -> Path:
         """Writes the graph into `folder` in a format that `init` reads."""
         if ".onnx" not in cls.formats:
             raise UnsupportedError(f"it reads only {', '.join(cls.formats)} files, and cannot convert ONNX")
@@ -133,7 +131,7 @@ class Backend(ABC):
         return BufferedState(self, spec, slots)
 
     @classmethod
-    def device_memory(cls, option: "RuntimeOption") -> int | None:
+    def device_memory(cls, option: RuntimeOption) -> int | None:
         """The bytes in use on the option's device, by all processes. None for a CPU, or where it is not known."""
         return None
 

@@ -14,8 +14,8 @@ import pydantic
 from ultra_infer.base.cache import Cache
 from ultra_infer.base.errors import ConfigError, ModelError, choose, suggest
 from ultra_infer.base.settings import parse_settings
-from ultra_infer.compat.fastdeploy import OptionCalls
-from ultra_infer.contract import registry
+from ultra_infer.compat.option_calls import OptionCalls
+from ultra_infer.contract import discovery
 from ultra_infer.ir.graph import Graph
 from ultra_infer.ir.shapes import ShapeRange
 
@@ -84,7 +84,7 @@ class RuntimeOption(OptionCalls):
         """The file's suffix where a backend reads that as a format of its own, else '.onnx'."""
         if isinstance(self.model, str | os.PathLike):
             suffix = Path(self.model).suffix.lower()
-            if suffix == ".onnx" or suffix in registry.formats():
+            if suffix == ".onnx" or suffix in discovery.formats():
                 return suffix
         return ".onnx"
 
@@ -97,6 +97,10 @@ class RuntimeOption(OptionCalls):
         if self._parsed is None or self._parsed[0] is not self.model:
             self._parsed = (self.model, Graph.load(self.model))
         return self._parsed[1]
+
+    def drop_parsed_graph(self) -> None:
+        """Free the graph that `graph()` has parsed, with the weights inside it. A later call parses it again."""
+        self._parsed = None
 
     def settings(self, backend: str, schema: type[Settings]) -> Settings:
         """One backend's part of `backend_options`, checked. An unknown key is an error."""
@@ -117,7 +121,7 @@ class RuntimeOption(OptionCalls):
 
 
 def usual_device(backend: str | None) -> str:
-    return "cpu" if backend is None or backend == FASTEST else registry.backend_class(backend).devices[0]
+    return "cpu" if backend is None or backend == FASTEST else discovery.import_backend(backend).devices[0]
 
 
 def _parse_model(model: object) -> Path | bytes | Graph | None:
@@ -131,7 +135,7 @@ def _parse_model(model: object) -> Path | bytes | Graph | None:
 
 
 def parse_backend(value: object) -> str:
-    return FASTEST if str(value).strip().lower() == FASTEST else registry.canonical(value, also=[FASTEST])
+    return FASTEST if str(value).strip().lower() == FASTEST else discovery.canonical(value, also=[FASTEST])
 
 
 def parse_precision(value: object) -> str:
@@ -169,5 +173,5 @@ def parse_backend_options(value: Mapping[str, Any]) -> dict[str, dict[str, Any]]
                 f"backend_options holds settings under a backend's name, as in "
                 f"{{'BACKEND': {{{name!r}: {settings!r}}}}}"
             )
-        merged.setdefault(registry.canonical(name), {}).update(copy.deepcopy(dict(settings)))
+        merged.setdefault(discovery.canonical(name), {}).update(copy.deepcopy(dict(settings)))
     return merged

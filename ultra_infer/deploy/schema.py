@@ -9,7 +9,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, Wit
 
 from ultra_infer.base.errors import choose
 from ultra_infer.base.settings import StrictModel
-from ultra_infer.compat.fastdeploy import BACKEND_ALIASES
+from ultra_infer.compat.aliases import BACKEND_ALIASES
 from ultra_infer.contract import option
 from ultra_infer.contract.registry import canonical, names
 from ultra_infer.deploy.serve_settings import ServeSettings

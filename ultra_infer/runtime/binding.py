@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ultra_infer.base.errors import InputError, suggest
-from ultra_infer.compat.fastdeploy import FDTensor
+from ultra_infer.compat_runtime.fd_tensor import FDTensor
 from ultra_infer.contract.backend import Backend
 from ultra_infer.contract.buffer import Buffer, HostBuffer
 from ultra_infer.ir.tensor import TensorInfo

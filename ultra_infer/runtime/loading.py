@@ -129,7 +129,7 @@ def _init(one: Candidate, option: RuntimeOption) -> Gate:
         stack.callback(gate.close)
         backend.init(option)
         stack.pop_all()
-    option._parsed = None  # A backend may keep the option, but should not keep the weights twice.
+    option.drop_parsed_graph()  # A backend may keep the option, but should not keep the weights twice.
     return gate
 
 

@@ -11,7 +11,7 @@ from typing import Any, Self, TypeAlias
 import numpy as np
 
 from ultra_infer.base.errors import AccuracyWarning, ConfigError, ModelError, UltraInferError
-from ultra_infer.compat.fastdeploy import RuntimeCalls
+from ultra_infer.compat_runtime.runtime_calls import RuntimeCalls
 from ultra_infer.contract.buffer import Buffer, HostBuffer
 from ultra_infer.contract.option import FASTEST, RuntimeOption
 from ultra_infer.contract.state import StateSpec
@@ -138,7 +138,7 @@ class Runtime(RuntimeCalls):
 
     def _adopt(self, loaded: Loaded) -> None:
         self._loaded, self._check = loaded, InputChecker(loaded.inputs, self._option.shapes)
-        self._option._parsed = None  # The engine has its own copy of weights that were inside the file.
+        self._option.drop_parsed_graph()  # The engine has its own copy of weights that were inside the file.
         logger.info("loaded on %s (%s, %s)", loaded.name, self._option.device, loaded.precision)
 
     def _warn(self) -> None:

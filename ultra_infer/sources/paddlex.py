@@ -10,7 +10,7 @@ from pydantic import AfterValidator
 from ultra_infer.base.errors import ModelError, UltraInferError, UnsupportedError
 from ultra_infer.base.settings import StrictModel
 from ultra_infer.base.yaml_file import read_yaml
-from ultra_infer.compat.fastdeploy import BACKEND_ALIASES
+from ultra_infer.compat.aliases import BACKEND_ALIASES
 from ultra_infer.contract.option import parse_backend
 
 FILE = "inference.yml"
