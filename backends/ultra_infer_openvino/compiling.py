@@ -16,6 +16,9 @@ logger = logging.getLogger("ultra_infer.backends.openvino")
 _CACHED_KERNELS = 300
 """It keeps kernels for each input shape that it has seen, by default up to 5,000."""
 
+_IN_CALLING_THREAD = {"NUM_STREAMS": "0"}
+"""With no streams, a call runs on the caller's thread alone, and its errors are raised."""
+
 
 class Settings(pydantic.BaseModel):
     """`backend_options["openvino"]`."""
@@ -73,7 +76,9 @@ def compile_model(read: Callable[[], Any], option: ui.RuntimeOption, only_logits
     core, config = engine.core(), properties(option, only_logits)
     device = engine.device_name(option.device_kind, option.device_index)
     # On a CPU, compiling takes no longer than reading a program back, which holds all the weights again.
-    if not option.program_cache or option.device_kind == "cpu":
+    if option.device_kind == "cpu":
+        return _compile_for_cpu(read(), device, config)
+    if not option.program_cache:
         return core.compile_model(read(), device, config)
     probe, cache = engine.probe(), option.cache()
     key = [option.cache_key(), probe.version, probe.devices[option.device_kind].hardware]
@@ -89,3 +94,19 @@ def compile_model(read: Callable[[], Any], option: ui.RuntimeOption, only_logits
         program = compiled.export_model().getbuffer()
         cache.folder("openvino", key, lambda new: (new / "program.blob").write_bytes(program), device)
     return compiled
+
+
+def _compile_for_cpu(model: Any, device: str, config: dict[str, Any]) -> Any:
+    """Compile the model, but never to one stream of one thread.
+
+    For that setting the CPU plugin takes a shortcut that swallows errors. A call that fails returns the outputs of
+    the call before it, and stays queued, to be run again later on a request that may have been freed.
+    """
+    core = engine.core()
+    if config["INFERENCE_NUM_THREADS"] != 1:
+        compiled = core.compile_model(model, device, config)
+        # The plugin uses fewer threads than it was offered if it finds fewer cores.
+        if compiled.get_property("INFERENCE_NUM_THREADS") != 1:
+            return compiled
+        del compiled  # Its memory is freed before the second attempt.
+    return core.compile_model(model, device, config | _IN_CALLING_THREAD)

@@ -1,4 +1,7 @@
+import sys
+
 import numpy as np
+import onnx
 import pytest
 
 import support
@@ -81,3 +84,52 @@ def test_it_reads_its_own_ir_files(tmp_path):
     (tmp_path / "model.bin").unlink()
     with pytest.raises(ui.ModelError, match="model.bin"):
         support.runtime(tmp_path / "model.xml")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the affinity is set only on Linux")
+def test_a_failed_call_raises_where_the_engine_finds_one_core_for_its_threads():
+    script = """
+import os
+os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+import numpy as np, pytest, support, ultra_infer as ui
+text = "g (float[n] x, float[m] z) => (float[?] y) { y = Add(x, z) }"
+runtime, x = support.runtime(text, "openvino", threads=4), np.ones(3, np.float32)
+runtime.infer({"x": x, "z": x})
+with pytest.raises(ui.InferenceError):
+    runtime.infer({"x": x, "z": x[:2]})
+assert runtime.infer({"x": x, "z": x + 1})[0].tolist() == [3, 3, 3]
+"""
+    done = support.python("-c", script, env={"PYTHONPATH": support.ROOT / "tests"})
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.fixture(scope="module")
+def decoder_that_can_fail(tiny, tmp_path_factory):
+    """A decoder with one more output, `picked`: the logits at `indices`. An index out of range fails the step."""
+    folder = tmp_path_factory.mktemp("decoder") / "exported"
+    done = support.cli("export", tiny, "--output", folder, "--precision", "fp32")
+    assert done.returncode == 0, done.stderr
+    models = {path: onnx.load(path, load_external_data=False) for path in folder.rglob("*.onnx")}
+    (path,) = [path for path, model in models.items() if ui.StateSpec.from_metadata(ui.Graph(model).metadata)]
+    graph, tensor_info = models[path].graph, onnx.helper.make_tensor_value_info
+    graph.input.append(tensor_info("indices", onnx.TensorProto.INT64, ["batch", 1, 1]))
+    graph.node.append(onnx.helper.make_node("GatherElements", ["logits", "indices"], ["picked"], axis=2))
+    graph.output.append(tensor_info("picked", onnx.TensorProto.FLOAT, ["batch", 1, 1]))
+    path.write_bytes(models[path].SerializeToString())
+    return path
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_a_failed_step_of_a_decoder_raises_and_leaves_its_kv_cache_as_it_was(decoder_that_can_fail, threads):
+    def step(state, tokens, index=0):
+        inputs = {"input_ids": [tokens], "first_logit": [len(tokens) - 1], "indices": [[[index]]]}
+        return state.step(inputs, [0], ["logits"])[0]
+
+    with support.runtime(decoder_that_can_fail, "openvino", threads=threads) as runtime:
+        state, undisturbed = runtime.new_state(), runtime.new_state()
+        assert state.first_step, "the decoder was not fused"
+        step(state, [5, 6, 7])
+        with pytest.raises(ui.InferenceError):
+            step(state, [8], index=10**6)
+        assert state.length(0) == 3
+        np.testing.assert_allclose(step(state, [9]), step(undisturbed, [5, 6, 7, 9]), atol=2e-3)

@@ -27,6 +27,8 @@ from ultra_infer.conformance.worker import CrashError, Worker
         ("SharesItsSession", "apart", "shared state"),
         ("CachesByName", "replaced", "a stale cache entry"),
         ("BreaksAfterAFailure", "failed_run", "NoneType"),
+        ("HidesFailures", "failed_call", "a call that must fail was accepted"),
+        ("HidesFailures", "failed_step", "a step that must fail was accepted"),
         ("Crashes", "empty", "a crash"),
     ],
 )

@@ -1,5 +1,6 @@
 """Backends that tests install: deliberately faulty ones, and some with a set speed or rank."""
 
+import contextlib
 import os
 import time
 from typing import ClassVar
@@ -121,6 +122,13 @@ class BreaksAfterAFailure(Plain):
         outputs = inner.infer(inputs)
         self.inner = inner
         return outputs
+
+
+class HidesFailures(Plain):
+    def infer(self, inputs):
+        with contextlib.suppress(Exception):
+            self.outputs = super().infer(inputs)
+        return [output.copy() for output in self.outputs]
 
 
 class Crashes(Plain):

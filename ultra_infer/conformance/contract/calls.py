@@ -148,3 +148,23 @@ def a_failed_run_leaves_the_runtime_usable(subject: Subject) -> None:
     with refusing((InferenceError, InputError), "a sum of three values and two"):
         runtime.infer({"x": x, "z": floats(2)})
     require_equal(runtime.infer({"x": x, "z": x})[0], x + x, "a wrong result after a failed run")
+
+
+@case()
+def a_failed_call_never_gives_an_earlier_answer(subject: Subject) -> None:
+    """Only the engine can see that the two lengths differ. With one thread, an engine may take another path."""
+    text = "sum (float[n] x, float[m] z) => (float[?] y) { y = Add(x, z) }"
+    for threads in (1, 2):
+        runtime = subject.load(text, threads=threads)
+        output = runtime.allocate(runtime.outputs[0])
+        for seed in range(2):
+            x = floats(3, seed=seed)
+            good, bad = {"x": x, "z": x}, {"x": x, "z": floats(2)}
+            require_equal(runtime.infer(good)[0], x + x, "a wrong result before or after a failed call")
+            with refusing((InferenceError, InputError), f"with threads={threads}, a call that must fail"):
+                runtime.infer(bad)
+            runtime.infer_into(good, {"y": output})
+            require_equal(output.read(), x + x, "a wrong result in a buffer after a failed call")
+            with refusing((InferenceError, InputError), f"with threads={threads}, a call on buffers that must fail"):
+                runtime.infer_into(bad, {"y": output})
+        require_equal(runtime.infer(good)[0], x + x, "a wrong result after a failed call on buffers")

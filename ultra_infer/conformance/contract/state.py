@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ultra_infer.base.errors import InputError
+from ultra_infer.base.errors import InferenceError, InputError
 from ultra_infer.conformance.contract.subject import Subject, case, floats, refusing, require, require_equal
 from ultra_infer.contract.state import State, StateSpec, StateTensor
 from ultra_infer.ir.tensor import Array
@@ -63,3 +63,24 @@ def a_refused_step_changes_nothing(subject: Subject) -> None:
     with refusing(InputError, "a step on a slot that does not exist"):
         state.step({"x": floats(2, 1, 2)}, [0, 2], ["y"])
     _step(state, history, [0], floats(1, 1, 2, seed=1), "a refused step changed the state")
+
+
+@case()
+def a_failed_step_never_gives_an_earlier_answer(subject: Subject) -> None:
+    """Only the engine can see that `x` and `z` differ in length. With one thread, an engine may take another path."""
+    text = """total (float[b, n] x, float[b, m] z, float[b, p] past) => (float[b, 1] y, float[b, t] present) {
+        along = Constant<value_ints = [1]>()
+        new = Add(x, z)
+        present = Concat<axis = 1>(past, new)
+        y = ReduceSum(present, along)
+    }"""
+    spec = StateSpec((StateTensor("past", "present", 1),), "x")
+    ones = np.ones((1, 3), np.float32)
+    for threads in (1, 2):
+        state = subject.load(text, threads=threads).new_state(spec)
+        state.step({"x": ones, "z": ones}, [0], ["y"])
+        with refusing((InferenceError, InputError), f"with threads={threads}, a step that must fail"):
+            state.step({"x": ones, "z": floats(1, 2)}, [0], ["y"])
+        require(state.length(0) == 3, f"a failed step changed the slot's length to {state.length(0)}")
+        (y,) = state.step({"x": ones, "z": ones}, [0], ["y"])
+        require_equal(y, np.array([[12]], np.float32), "a wrong result after a failed step")
