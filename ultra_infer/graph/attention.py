@@ -1,4 +1,8 @@
-"""A decoder's attention over its cache: written in standard operators, and found again by the backends that fuse it."""
+"""A decoder's attention over its KV cache, as a pattern of standard operators.
+
+A model family writes the positions and the mask with `write_positions` and `write_mask`. A backend that has a fused
+attention kernel recognises the same pattern with `cached_attention`, so the two halves must change together.
+"""
 
 from dataclasses import dataclass
 
@@ -6,73 +10,174 @@ from ultra_infer.contract.state import StateSpec
 from ultra_infer.graph.builder import GraphBuilder
 from ultra_infer.ir.node import Node
 
-NOWHERE = 2**30
-"""The position of a key that no query may see."""
+_PADDING_POSITION = 2**30
+"""The position that a padding key gets. It is later than every query's, so the causal mask hides it."""
+
+_TOKEN_AXIS = 1
+"""The axis that counts positions in the tokens, which are [batch, new]."""
+_CACHE_AXIS = 2
+"""The axis that counts positions in cached keys and values, which are [batch, heads, past, head size]."""
+
+# The inputs and the outputs of ONNX's Attention operator, by position.
+_QUERY, _KEY, _VALUE, _MASK, _PAST_KEY, _PAST_VALUE = range(6)
+_RESULT, _PRESENT_KEY, _PRESENT_VALUE, _SCORES = range(4)
+
+_POSITION_IDS = 3
+"""The input of RotaryEmbedding that holds the positions."""
 
 
 def write_positions(g: GraphBuilder, tokens: str, lengths: str, past: str) -> tuple[str, str]:
-    """Those of the new tokens, [batch, new], and of all keys, [batch, past + new]. Pasts are padded at the end."""
+    """Write and return the positions of the new tokens, [batch, new], and those of all keys, [batch, past + new].
 
-    def counting(tensor: str, axis: int) -> str:
-        return g.op("Unsqueeze", g.op("Range", 0, g.op("Gather", g.op("Shape", tensor), axis), 1), [0])
+    `past` is any tensor of the KV cache. Its rows are padded at the end, and `lengths` says how many positions of
+    each row are real.
+    """
+    past_lengths = g.op("Unsqueeze", lengths, [1])
+    past_indices = _write_indices(g, past, _CACHE_AXIS)
+    token_indices = _write_indices(g, tokens, _TOKEN_AXIS)
+    positions = g.op("Add", past_lengths, token_indices)
 
-    before, old = g.op("Unsqueeze", lengths, [1]), counting(past, 2)
-    new = g.op("Add", before, counting(tokens, 1))
-    return new, g.op("Concat", g.op("Where", g.op("Less", old, before), old, NOWHERE), new, axis=1)
+    is_real = g.op("Less", past_indices, past_lengths)
+    past_positions = g.op("Where", is_real, past_indices, _PADDING_POSITION)
+    key_positions = g.op("Concat", past_positions, positions, axis=1)
+    return positions, key_positions
+
+
+def _write_indices(g: GraphBuilder, tensor: str, axis: int) -> str:
+    """Write the row [[0, 1, ..., n - 1]], where n is the tensor's size along `axis`."""
+    size = g.op("Gather", g.op("Shape", tensor), axis)
+    indices = g.op("Range", 0, size, 1)
+    return g.op("Unsqueeze", indices, [0])
 
 
 def write_mask(g: GraphBuilder, positions: str, key_positions: str, window: int | None) -> str:
-    distance = g.op("Sub", g.op("Unsqueeze", positions, [1, 3]), g.op("Unsqueeze", key_positions, [1, 2]))
-    causal = g.op("GreaterOrEqual", distance, 0)
-    return causal if window is None else g.op("And", causal, g.op("Less", distance, window))
+    """Write and return the causal mask, [batch, 1, new, past + new], which is true where a query may see a key.
+
+    With a sliding `window`, a query sees only that many keys, its own included.
+    """
+    queries = g.op("Unsqueeze", positions, [1, 3])
+    keys = g.op("Unsqueeze", key_positions, [1, 2])
+    distance = g.op("Sub", queries, keys)
+    is_causal = g.op("GreaterOrEqual", distance, 0)
+    if window is None:
+        return is_causal
+    is_in_window = g.op("Less", distance, window)
+    return g.op("And", is_causal, is_in_window)
 
 
 @dataclass(frozen=True)
 class CachedAttention:
-    """Causal attention over a state's keys and values, with rotary positions."""
+    """The parts of a causal attention over a KV cache, with rotary positions."""
 
     query: Node
-    """Its RotaryEmbedding."""
+    """The RotaryEmbedding node that makes the queries."""
     key: Node
+    """The RotaryEmbedding node that makes the new keys."""
+    positions: str
+    """The tensor that holds the positions of the new tokens."""
+    key_positions: str
+    """The tensor that holds the positions of all keys, cached and new."""
+    window: int | None
+    """How many keys a query sees, its own included. None means all that came before it."""
+
+
+@dataclass(frozen=True)
+class _Mask:
+    """What `write_positions` and `write_mask` wrote for one Attention node."""
+
     positions: str
     key_positions: str
     window: int | None
-    """How many keys a query sees, its own included."""
 
 
 def cached_attention(node: Node, spec: StateSpec) -> CachedAttention | None:
-    """What an Attention node does, if it is written as above."""
-    pairs = {(tensor.input, tensor.output) for tensor in spec.tensors if tensor.axis == 2}
-    if node.op_type != "Attention" or not {(node.input(4), node.output(1)), (node.input(5), node.output(2))} <= pairs:
+    """Return the parts of an Attention node over the KV cache that `spec` describes.
+
+    Return None for any other node, and for an attention that is not written exactly as this module writes it.
+    """
+    if node.op_type != "Attention" or not _appends_to_cache(node, spec):
         return None
-    if {attribute.name for attribute in node.proto.attribute} != {"q_num_heads", "kv_num_heads"} or node.output(3):
+    if _attribute_names(node) != {"q_num_heads", "kv_num_heads"} or node.output(_SCORES):
         return None
-    mask, window = node.producer(3), None
-    if mask and mask.op_type == "And" and (limit := _made_by(mask, 1, "Less")):
-        size, mask = limit.constant(1), mask.producer(0)
-        if size is None or mask is None or limit.input(0) != mask.input(0):
+
+    mask = _match_mask(node.producer(_MASK), spec)
+    query = _producer(node, _QUERY, "RotaryEmbedding")
+    key = _producer(node, _KEY, "RotaryEmbedding")
+    if mask is None or query is None or key is None:
+        return None
+    if not _rotate_alike(query, key) or query.input(_POSITION_IDS) != mask.positions:
+        return None
+    return CachedAttention(query, key, mask.positions, mask.key_positions, mask.window)
+
+
+def _appends_to_cache(attention: Node, spec: StateSpec) -> bool:
+    """Return whether the node's present keys and values feed back into its past ones."""
+    feedback = {(tensor.input, tensor.output) for tensor in spec.tensors if tensor.axis == _CACHE_AXIS}
+    keys = (attention.input(_PAST_KEY), attention.output(_PRESENT_KEY))
+    values = (attention.input(_PAST_VALUE), attention.output(_PRESENT_VALUE))
+    return keys in feedback and values in feedback
+
+
+def _rotate_alike(query: Node, key: Node) -> bool:
+    """Return whether two RotaryEmbedding nodes have default settings, and share their tables and positions."""
+    if _attribute_names(query) != {"num_heads"} or _attribute_names(key) != {"num_heads"}:
+        return False
+    return query.proto.input[1:] == key.proto.input[1:]
+
+
+def _match_mask(mask: Node | None, spec: StateSpec) -> _Mask | None:
+    """Follow `write_mask` backwards from the node that makes a mask."""
+    is_causal = mask
+    window = None
+    if mask is not None and mask.op_type == "And":
+        is_causal = mask.producer(0)
+        window = _match_window(mask)
+        if window is None:
             return None
-        window = int(size)
-    if mask is None or mask.op_type != "GreaterOrEqual" or (least := mask.constant(1)) is None or least.any():
+
+    if is_causal is None or is_causal.op_type != "GreaterOrEqual":
         return None
-    distance = _made_by(mask, 0, "Sub")
-    new, keys = (
-        _made_by(_made_by(distance, 0, "Unsqueeze"), 0, "Add"),
-        _made_by(_made_by(distance, 1, "Unsqueeze"), 0, "Concat"),
-    )
-    before, query, key = (
-        _made_by(new, 0, "Unsqueeze"),
-        _made_by(node, 0, "RotaryEmbedding"),
-        _made_by(node, 1, "RotaryEmbedding"),
-    )
-    if not (new and keys and before and query and key) or before.input(0) != spec.lengths:
+    least_distance = is_causal.constant(1)
+    if least_distance is None or least_distance.any():
         return None
-    plain = all({attribute.name for attribute in one.proto.attribute} == {"num_heads"} for one in (query, key))
-    if not plain or query.proto.input[1:] != key.proto.input[1:] or not query.input(3) == keys.input(1) == new.stem:
+
+    distance = _producer(is_causal, 0, "Sub")
+    positions = _producer(_producer(distance, 0, "Unsqueeze"), 0, "Add")
+    key_positions = _producer(_producer(distance, 1, "Unsqueeze"), 0, "Concat")
+    if positions is None or key_positions is None or not _match_positions(positions, key_positions, spec):
         return None
-    return CachedAttention(query, key, new.stem, keys.stem, window)
+    return _Mask(positions.stem, key_positions.stem, window)
 
 
-def _made_by(node: Node | None, index: int, op_type: str) -> Node | None:
-    maker = node.producer(index) if node else None
-    return maker if maker and maker.op_type == op_type else None
+def _match_window(conjunction: Node) -> int | None:
+    """Return the size of the sliding window, if both sides of an And node compare the same distance."""
+    is_in_window = _producer(conjunction, 1, "Less")
+    if is_in_window is None:
+        return None
+    is_causal = conjunction.producer(0)
+    size = is_in_window.constant(1)
+    if size is None or is_causal is None or is_in_window.input(0) != is_causal.input(0):
+        return None
+    return int(size)
+
+
+def _match_positions(positions: Node, key_positions: Node, spec: StateSpec) -> bool:
+    """Return whether the new positions count on from the cache's lengths, and are appended to the keys' positions."""
+    past_lengths = _producer(positions, 0, "Unsqueeze")
+    if past_lengths is None or past_lengths.input(0) != spec.lengths:
+        return False
+    return key_positions.input(1) == positions.stem
+
+
+def _producer(node: Node | None, index: int, op_type: str) -> Node | None:
+    """Return the node that makes an input of `node`, if it is an `op_type`. Calls nest, since None gives None."""
+    if node is None:
+        return None
+    producer = node.producer(index)
+    if producer is None or producer.op_type != op_type:
+        return None
+    return producer
+
+
+def _attribute_names(node: Node) -> set[str]:
+    return {attribute.name for attribute in node.proto.attribute}

@@ -1,9 +1,10 @@
-"""Giving a model an older operator set, where that changes the meaning of no node."""
+"""A pass that gives a model an older operator set, where that changes the meaning of no node."""
 
-import contextlib
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Iterator
 
 import onnx
+from onnx.defs import OpSchema
 
 from ultra_infer.base.errors import UnsupportedError
 from ultra_infer.graph.functions import expand
@@ -11,66 +12,79 @@ from ultra_infer.graph.rewriting import Replacement, inline_functions, replace_n
 from ultra_infer.ir.graph import Graph
 from ultra_infer.ir.node import Node
 
-_MOST_ROUNDS = 8
+_MAX_ROUNDS = 8
+"""An expanded function may itself hold operators that are too new, so the pass repeats up to this many times."""
 
 
 def _always(node: Node) -> bool:
     return True
 
 
+def _rounds_size_down(node: Node) -> bool:
+    return not node.attribute("ceil_mode")
+
+
+def _is_known_not_to_cast_to_fnuz(node: Node) -> bool:
+    dtype = node.output_dtype()
+    return dtype is not None and "fnuz" not in dtype
+
+
+def _uses_fmod_exactly_for_floats(node: Node) -> bool:
+    takes_floats = "float" in (node.dtype() or "")
+    return bool(node.attribute("fmod")) == takes_floats
+
+
+def _takes_a_matrix(node: Node) -> bool:
+    shape = node.shape(0)
+    return shape is not None and len(shape) == 2
+
+
 def _does_not_average(node: Node) -> bool:
     return node.attribute("reduction") in ("none", "add", "mul", "max", "min")
 
 
-_REWORDED: dict[tuple[str, int], Callable[[Node], object]] = {
-    ("AveragePool", 22): lambda node: not node.attribute("ceil_mode"),
-    ("MaxPool", 22): lambda node: not node.attribute("ceil_mode"),
+_SAME_MEANING_IF: dict[tuple[str, int], Callable[[Node], bool]] = {
+    ("AveragePool", 22): _rounds_size_down,
+    ("MaxPool", 22): _rounds_size_down,
     ("EyeLike", 22): _always,
     ("DequantizeLinear", 23): _always,
     ("QuantizeLinear", 23): _always,
-    ("Cast", 24): lambda node: "fnuz" not in (node.output_dtype() or "fnuz"),
+    ("Cast", 24): _is_known_not_to_cast_to_fnuz,
     ("Attention", 25): _always,
     ("QuantizeLinear", 25): _always,
     ("Transpose", 25): _always,
     ("Range", 27): _always,
-    ("Mod", 28): lambda node: bool(node.attribute("fmod")) == ("float" in (node.dtype() or "")),
+    ("Mod", 28): _uses_fmod_exactly_for_floats,
     ("SpaceToDepth", 28): _always,
     ("GatherND", 29): _always,
-    ("Gemm", 29): lambda node: len(node.shape(0) or ()) == 2,
+    ("Gemm", 29): _takes_a_matrix,
     ("ScatterElements", 29): _does_not_average,
     ("ScatterND", 29): _does_not_average,
 }
-"""The versions whose definition has new words, each with when a node means what it did in the one before.
+"""The operator versions whose description ONNX reworded, each with a test of whether a node means what it did before.
 
-Types, inputs and attributes are checked apart. A reworded version that is not listed counts as changed.
+A reworded version that is not listed counts as changed. Types, inputs and attributes are checked separately.
 """
 
 
 def lower_opset(graph: Graph, opset: int) -> Graph:
-    """The graph under `opset` at most, with newer function operators spelt out. Refuses any other newer node."""
+    """Return the graph with an operator set of at most `opset`.
+
+    A newer node stays if it means the same in `opset`, and is otherwise expanded into simpler operators. If it cannot
+    be expanded either, this raises an UnsupportedError.
+    """
     if graph.opset <= opset:
         return graph
-
-    def older(node: Node) -> list[onnx.NodeProto] | None:
-        if node.domain or node.schema is None or node.schema.since_version <= opset:
-            return None
-        if schema := _same_under(node, opset):
-            new = Replacement(node)
-            dropped = {a.name: None for a in node.proto.attribute if a.name not in schema.attributes}
-            return new.giving(*new.again(node.proto.input, **dropped)) if dropped else None
-        if (body := expand(node)) is None:
-            raise UnsupportedError(
-                f"the node {node} needs operator set {node.schema.since_version}, and it has {opset}"
-            )
-        return body
-
     if graph.opset > onnx.defs.onnx_opset_version():
         raise UnsupportedError(f"operator set {graph.opset} is newer than the installed onnx package. Upgrade that.")
+
     graph = inline_functions(graph)
-    for _ in range(_MOST_ROUNDS):
-        graph, before = replace_nodes(graph, older), graph
-        if graph is before:
+    for _ in range(_MAX_ROUNDS):
+        lowered = replace_nodes(graph, functools.partial(_lower_node, opset=opset))
+        if lowered is graph:
             break
+        graph = lowered
+
     model = graph.copy_model()
     for imported in model.opset_import:
         if imported.domain in ("", "ai.onnx"):
@@ -78,40 +92,94 @@ def lower_opset(graph: Graph, opset: int) -> Graph:
     return graph.with_model(model)
 
 
-def _same_under(node: Node, opset: int) -> onnx.defs.OpSchema | None:
-    """The operator's definition in `opset`, if the node means the same there."""
+def _lower_node(node: Node, opset: int) -> list[onnx.NodeProto] | None:
+    """Return the nodes that do this one's work in `opset`, or None if it can stay as it is."""
+    if node.domain or node.schema is None or node.schema.since_version <= opset:
+        return None
+    older_schema = _equivalent_schema(node, opset)
+    if older_schema is not None:
+        return _without_newer_attributes(node, older_schema)
+    expanded = expand(node)
+    if expanded is None:
+        raise UnsupportedError(f"the node {node} needs operator set {node.schema.since_version}, and it has {opset}")
+    return expanded
+
+
+def _without_newer_attributes(node: Node, older_schema: OpSchema) -> list[onnx.NodeProto] | None:
+    """Return the node without the attributes that the older definition lacks, or None if it sets none of them."""
+    newer = [attribute.name for attribute in node.proto.attribute if attribute.name not in older_schema.attributes]
+    if not newer:
+        return None
+    replacement = Replacement(node)
+    outputs = replacement.again(node.proto.input, **dict.fromkeys(newer, None))
+    return replacement.giving(*outputs)
+
+
+def _equivalent_schema(node: Node, opset: int) -> OpSchema | None:
+    """Return the operator's definition in `opset`, if the node is valid there and means the same."""
     schema = node.schema
     assert schema is not None
-    with contextlib.suppress(onnx.defs.SchemaError):
-        while schema.since_version > opset:
-            earlier = onnx.defs.get_schema(node.op_type, schema.since_version - 1)
-            reviewed = _REWORDED.get((node.op_type, schema.since_version))
-            if not (reviewed(node) if reviewed else (schema.doc or "").split() == (earlier.doc or "").split()):
-                return None
-            schema = earlier
-        return schema if _fits(node, schema) else None
+    while schema.since_version > opset:
+        try:
+            previous = onnx.defs.get_schema(node.op_type, schema.since_version - 1)
+        except onnx.defs.SchemaError:
+            return None  # The operator did not exist yet.
+        if not _means_the_same(node, schema, previous):
+            return None
+        schema = previous
+
+    if _attributes_fit(node, schema) and _tensor_counts_fit(node, schema) and _types_fit(node, schema):
+        return schema
     return None
 
 
-def _fits(node: Node, schema: onnx.defs.OpSchema) -> bool:
+def _means_the_same(node: Node, schema: OpSchema, previous: OpSchema) -> bool:
+    """Return whether the node means the same under two successive versions of its operator."""
+    test = _SAME_MEANING_IF.get((node.op_type, schema.since_version))
+    if test is not None:
+        return test(node)
+    return (schema.doc or "").split() == (previous.doc or "").split()
+
+
+def _attributes_fit(node: Node, older_schema: OpSchema) -> bool:
+    """Return whether every attribute that the older definition lacks has its default value, and so can be dropped."""
     assert node.schema is not None
     for attribute in node.proto.attribute:
-        if attribute.name not in schema.attributes:
-            defined = node.schema.attributes.get(attribute.name)
-            default = defined.default_value if defined else onnx.AttributeProto()
-            if not default.type or onnx.helper.get_attribute_value(default) != onnx.helper.get_attribute_value(
-                attribute
-            ):
-                return False
-    if len(node.proto.input) > schema.max_input or len(node.proto.output) > schema.max_output:
-        return False
-    bound: dict[str, int] = {}
-    for names, formal in ((node.proto.input, schema.inputs), (node.proto.output, schema.outputs)):
-        for index, name in enumerate(names):
-            known, parameter = node.type_of(name), formal[min(index, len(formal) - 1)]
-            if known is not None and (kind := known.tensor_type.elem_type):
-                if f"tensor({onnx.TensorProto.DataType.Name(kind).lower()})" not in parameter.types:
-                    return False
-                if parameter.is_homogeneous and bound.setdefault(parameter.type_str, kind) != kind:
-                    return False
+        if attribute.name in older_schema.attributes:
+            continue
+        definition = node.schema.attributes.get(attribute.name)
+        if definition is None or not definition.default_value.type:
+            return False
+        if onnx.helper.get_attribute_value(definition.default_value) != onnx.helper.get_attribute_value(attribute):
+            return False
     return True
+
+
+def _tensor_counts_fit(node: Node, older_schema: OpSchema) -> bool:
+    return len(node.proto.input) <= older_schema.max_input and len(node.proto.output) <= older_schema.max_output
+
+
+def _types_fit(node: Node, older_schema: OpSchema) -> bool:
+    """Return whether the older definition allows the types of the node's tensors, as far as they are known."""
+    type_of_parameter: dict[str, int] = {}
+    for name, formal in _tensors_with_formals(node, older_schema):
+        value_type = node.type_of(name)
+        if value_type is None or not value_type.tensor_type.elem_type:
+            continue
+        element_type = value_type.tensor_type.elem_type
+        if f"tensor({onnx.TensorProto.DataType.Name(element_type).lower()})" not in formal.types:
+            return False
+        if formal.is_homogeneous:
+            # All tensors that share a type parameter must have the type of the first.
+            first_type = type_of_parameter.setdefault(formal.type_str, element_type)
+            if element_type != first_type:
+                return False
+    return True
+
+
+def _tensors_with_formals(node: Node, schema: OpSchema) -> Iterator[tuple[str, OpSchema.FormalParameter]]:
+    """Yield each input and output of the node, with the formal parameter that it fills."""
+    for names, formals in ((node.proto.input, schema.inputs), (node.proto.output, schema.outputs)):
+        last = len(formals) - 1  # A variadic parameter comes last, and covers all further positions.
+        for position, name in enumerate(names):
+            yield name, formals[min(position, last)]

@@ -1,125 +1,126 @@
-"""Weights in fewer bits, rounded in blocks along each row, with standard operators to read them."""
+"""Weight matrices in fp32, fp16, int8 or int4, with the standard operators that read them.
+
+A model family writes a weight with `Matrix`. A backend that has a kernel for block-quantised weights recognises the
+product again with `quantised_projection`, so the two must change together.
+"""
 
 from dataclasses import dataclass
 
-import ml_dtypes
 import numpy as np
 import onnx
 
+from ultra_infer.graph.block_quantisation import INT8_ZERO_POINT, QUANTISED_PRECISIONS, block_size_for, quantise
 from ultra_infer.graph.builder import GraphBuilder
 from ultra_infer.ir.node import Node
 from ultra_infer.ir.tensor import Array
 
-_BLOCKS = {"int8": (64, 32, 16), "int4": (32, 16)}
-"""The first that divides a row is used."""
-_MIDDLE = 128
-_RANGES = np.array([1.04, 1, 0.96, 0.92, 0.88, 0.84], np.float32)
-"""As shares of a block's own. A narrower one clips the extremes, and rounds the rest more finely."""
-_VALUES_AT_ONCE = 2**16
-"""So that the temporaries stay in the CPU's cache."""
+_BITS: dict[int | None, int] = {onnx.TensorProto.UINT8: 8, onnx.TensorProto.UINT4: 4}
+"""The width of each element type that `Matrix` stores quantised weights in."""
+
+# The inputs of DequantizeLinear, by position.
+_WEIGHT, _SCALE, _ZERO_POINT = range(3)
 
 
 class Matrix:
-    """Weights of [outputs, inputs], written at once in `precision`."""
+    """A weight matrix of [outputs, inputs]. Making one writes `values` into the graph at once, in `precision`."""
 
     def __init__(self, g: GraphBuilder, values: Array, precision: str) -> None:
-        self._g, self._precision, self._width = g, precision, values.shape[1]
-        self._block = 0
-        if precision in _BLOCKS:
-            self._block = next((size for size in _BLOCKS[precision] if self._width % size == 0), self._width)
-            parts = _quantise(values, self._block, precision)
-            self._names = [g.weight(name, part) for name, part in zip(("weight", "scale", "zero"), parts, strict=True)]
+        self._g = g
+        self._precision = precision
+        self._width = values.shape[1]
+        if precision in QUANTISED_PRECISIONS:
+            self._block_size = block_size_for(self._width, precision)
+            quantised = quantise(values, self._block_size, precision)
+            self._weight = g.weight("weight", quantised.levels)
+            self._scale = g.weight("scale", quantised.scales)
+            self._zero_point = g.weight("zero", quantised.zero_points)
+        elif precision == "fp16":
+            self._weight = g.weight("weight", values.astype(np.float16))
         else:
-            self._names = [g.weight("weight", values.astype(np.float16) if precision == "fp16" else values)]
+            self._weight = g.weight("weight", values)
 
     def project(self, x: str) -> str:
-        g, weight = self._g, self._names[0]
-        if self._block:
-            weight = g.op("DequantizeLinear", *self._names, axis=1, block_size=self._block)
+        """Write the product of `x`, [..., inputs], with the transposed matrix. Return the result, [..., outputs]."""
+        g = self._g
+        weight = self._weight
+        if self._precision in QUANTISED_PRECISIONS:
+            weight = g.op(
+                "DequantizeLinear", weight, self._scale, self._zero_point, axis=1, block_size=self._block_size
+            )
         elif self._precision == "fp16":
             weight = g.op("Cast", weight, to=onnx.TensorProto.FLOAT)
         return g.op("MatMul", x, g.op("Transpose", weight, perm=[1, 0]))
 
     def look_up(self, ids: str) -> str:
-        """The rows of [batch, tokens]. Only those are widened. Not for int4, which Gather does not take."""
-        g, rows = self._g, self._g.op("Gather", self._names[0], ids)
+        """Write an embedding look-up of the rows `ids`, [batch, tokens]. Return them in fp32, [batch, tokens, inputs].
+
+        Only those rows are widened to floats. An int4 matrix cannot be used so, since Gather does not take that type.
+        """
+        g = self._g
+        rows = g.op("Gather", self._weight, ids)
         if self._precision == "fp32":
             return rows
         rows = g.op("Cast", rows, to=onnx.TensorProto.FLOAT)
-        if not self._block:
+        if self._precision not in QUANTISED_PRECISIONS:
             return rows
-        blocks = g.op("Reshape", g.op("Sub", rows, float(_MIDDLE)), [0, 0, self._width // self._block, self._block])
-        scaled = g.op("Mul", blocks, g.op("Unsqueeze", g.op("Gather", self._names[1], ids), [3]))
+
+        # In the shape that Reshape takes, a 0 keeps the size of that axis.
+        centred = g.op("Sub", rows, float(INT8_ZERO_POINT))
+        blocks = g.op("Reshape", centred, [0, 0, self._width // self._block_size, self._block_size])
+        scales = g.op("Unsqueeze", g.op("Gather", self._scale, ids), [3])
+        scaled = g.op("Mul", blocks, scales)
         return g.op("Reshape", scaled, [0, 0, self._width])
-
-
-def _quantise(values: Array, block: int, precision: str) -> tuple[Array, Array, Array]:
-    blocks = values.reshape(-1, block)
-    steps, scales, zeros = np.empty(blocks.shape, np.uint8), np.empty(len(blocks), "f"), np.empty(len(blocks), np.uint8)
-    count, rounding = max(_VALUES_AT_ONCE // block, 1), _to_8_bits if precision == "int8" else _to_4_bits
-    for start in range(0, len(blocks), count):
-        part = slice(start, start + count)
-        # With a block in each column, NumPy's inner loops are long.
-        rounded, scales[part], zeros[part] = rounding(np.ascontiguousarray(blocks[part].T))
-        steps[part] = rounded.T
-    dtype, rows = np.uint8 if precision == "int8" else ml_dtypes.uint4, (len(values), -1)
-    return steps.reshape(rows).view(dtype), scales.reshape(rows), zeros.reshape(rows).view(dtype)
-
-
-def _to_8_bits(blocks: Array) -> tuple[Array, Array, Array]:
-    """Symmetric around the middle of a byte."""
-    scale = _positive(np.abs(blocks).max(0) / 127)
-    return np.rint(blocks / scale) + _MIDDLE, scale, np.array(_MIDDLE)
-
-
-def _to_4_bits(blocks: Array) -> tuple[Array, Array, Array]:
-    """Of several ranges, each with the scale that then fits best, the one with the least squared error."""
-    low, high = blocks.min(0, initial=0), blocks.max(0, initial=0)
-    widths = _positive((high - low) / 15) * _RANGES[:, None]
-    zeros = np.rint(7.5 - (high + low) / 2 / widths).clip(0, 15)
-
-    def rounded(width: Array, zero: Array) -> Array:
-        steps: Array = np.rint(blocks / width)
-        np.minimum(np.maximum(steps, -zero, out=steps), 15 - zero, out=steps)
-        return steps
-
-    sums = np.array(
-        [[np.einsum("ij,ij->j", steps, one) for one in (blocks, steps)] for steps in map(rounded, widths, zeros)]
-    )
-    scales = sums[:, 0] / _positive(sums[:, 1])
-    best = (scales * sums[:, 0]).argmax(0), np.arange(blocks.shape[1])
-    return rounded(widths[best], zeros[best]) + zeros[best], _positive(scales[best]), zeros[best]
-
-
-def _positive(values: Array) -> Array:
-    """A block of zeros needs a scale too."""
-    return np.where(values > 0, values, np.float32(1))
 
 
 @dataclass(frozen=True)
 class QuantisedProjection:
-    """A MatMul by the transpose of stored weights of [outputs, inputs], in blocks along the inputs."""
+    """The parts of a MatMul with the transpose of stored weights, which are quantised in blocks along each row."""
 
     weight: str
+    """The name of the stored integers."""
     scale: str
+    """The name of the stored scales, one for each block."""
     zero: str
+    """The name of the stored zero points, one for each block."""
     shape: tuple[int, ...]
+    """The shape of the weights: [outputs, inputs]."""
     bits: int
     block: int
+    """How many neighbours in a row share a scale and a zero point."""
     centred: bool
-    """Every zero point is the middle of the range."""
+    """Whether the weights have 8 bits, and every zero point is the middle of that range."""
 
 
 def quantised_projection(node: Node) -> QuantisedProjection | None:
-    turn = node.producer(1) if node.op_type == "MatMul" else None
-    read = turn.producer(0) if turn and turn.op_type == "Transpose" and turn.attribute("perm", []) == [1, 0] else None
-    if read is None or read.op_type != "DequantizeLinear" or read.attribute("axis", 1) != 1:
+    """Return the parts of a MatMul as `Matrix.project` writes it for int8 or int4, or None for any other node."""
+    dequantise = _dequantise_node_of(node)
+    if dequantise is None or dequantise.attribute("axis", 1) != 1:
         return None
-    kind, block = read.stored_type(0), read.attribute("block_size", 0)
-    bits = {onnx.TensorProto.UINT8: 8, onnx.TensorProto.UINT4: 4}.get(kind or 0)  # type: ignore[call-overload]
-    if not (bits and block and read.stored_type(1) == onnx.TensorProto.FLOAT and read.stored_type(2) == kind):
+
+    weight_type = dequantise.stored_type(_WEIGHT)
+    block_size = dequantise.attribute("block_size", 0)
+    if weight_type not in _BITS or not block_size:
         return None
-    shape = read.shape(0) or ()
-    centred = bits == 8 and bool(np.all(read.constant(2) == _MIDDLE))
-    weight, scale, zero = read.proto.input
-    return None if shape[1] % block else QuantisedProjection(weight, scale, zero, shape, bits, block, centred)
+    if dequantise.stored_type(_SCALE) != onnx.TensorProto.FLOAT or dequantise.stored_type(_ZERO_POINT) != weight_type:
+        return None
+    shape = dequantise.shape(_WEIGHT) or ()
+    if shape[1] % block_size:
+        return None
+
+    bits = _BITS[weight_type]
+    centred = bits == 8 and bool(np.all(dequantise.constant(_ZERO_POINT) == INT8_ZERO_POINT))
+    weight, scale, zero_point = dequantise.proto.input
+    return QuantisedProjection(weight, scale, zero_point, shape, bits, block_size, centred)
+
+
+def _dequantise_node_of(node: Node) -> Node | None:
+    """Return the innermost node of MatMul(x, Transpose(DequantizeLinear(...))), if `node` is such a MatMul."""
+    if node.op_type != "MatMul":
+        return None
+    transpose = node.producer(1)
+    if transpose is None or transpose.op_type != "Transpose" or transpose.attribute("perm", []) != [1, 0]:
+        return None
+    dequantise = transpose.producer(0)
+    if dequantise is None or dequantise.op_type != "DequantizeLinear":
+        return None
+    return dequantise

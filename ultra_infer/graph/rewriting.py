@@ -1,7 +1,7 @@
-"""Replacing nodes one by one, in subgraphs and functions too."""
+"""Tools that replace a graph's nodes one by one, in its subgraphs and functions too."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,108 +10,162 @@ import onnx.inliner
 from numpy.typing import DTypeLike
 
 from ultra_infer.contract.defects import Repair
-from ultra_infer.graph.builder import Operand, as_constant
+from ultra_infer.graph.builder import Operand, as_constant, output_names
 from ultra_infer.ir.graph import Graph
 from ultra_infer.ir.node import Node
 from ultra_infer.ir.scope import Scope, descend
 
 
 def inline_functions(graph: Graph) -> Graph:
-    """Puts the bodies of the model's own functions in place of their calls."""
+    """Return the graph with the bodies of the model's own functions in place of their calls.
+
+    The result is `graph` itself if the model defines no functions.
+    """
     if not graph.model.functions:
         return graph
     model = graph.copy_model()
-    versions = {opset.domain: opset.version for opset in model.opset_import}
-    for opset in (opset for function in model.functions for opset in function.opset_import):
-        # ONNX allows another version only where the operators are the same, but the inliner would pass it over.
-        opset.version = versions.get(opset.domain, opset.version)
+    model_versions = {opset.domain: opset.version for opset in model.opset_import}
+    for function in model.functions:
+        for opset in function.opset_import:
+            # The inliner skips a function that imports another version than the model does. Changing that is safe,
+            # because ONNX allows the versions to differ only where the operators are the same.
+            opset.version = model_versions.get(opset.domain, opset.version)
     return graph.with_model(onnx.inliner.inline_local_functions(model))
 
 
 def nodes_of(graph: Graph) -> Iterator[Node]:
-    """Every node of the graph and its subgraphs. Call `inline_functions` first to see those of functions."""
+    """Yield every node of the graph and of its subgraphs. Call `inline_functions` first to see those of functions."""
     return Scope(graph).walk()
 
 
 def replace_nodes(graph: Graph, replace: Repair) -> Graph:
-    """Puts what `replace` returns in place of each node. Returns `graph` itself if that is always None."""
+    """Return the graph with what `replace(node)` returns in place of each node.
+
+    A node stays if `replace` returns None for it. The result is `graph` itself if all nodes stay.
+    """
     edits = []
     for scope in Scope(graph).scopes():
-        if found := {i: new for i, node in enumerate(scope.nodes) if (new := replace(node)) is not None}:
-            edits.append((scope.place, found))
+        replacements = {}
+        for index, node in enumerate(scope.nodes):
+            new_nodes = replace(node)
+            if new_nodes is not None:
+                replacements[index] = new_nodes
+        if replacements:
+            edits.append((scope.place, replacements))
     if not edits:
         return graph
+
     model = graph.copy_model()
-    for place, found in edits:  # Inner bodies come first, so the places of those still to do do not move.
-        body = descend(model.graph, place)
-        nodes = onnx.GraphProto(node=[n for i, old in enumerate(body.node) for n in found.get(i, [old])])
-        body.ClearField("node")
-        body.MergeFrom(nodes)
+    # Inner bodies come first, so an edit never moves a body that is still to be edited.
+    for place, replacements in edits:
+        _splice(descend(model.graph, place), replacements)
     return graph.with_model(model)
 
 
+def _splice(body: onnx.GraphProto, replacements: Mapping[int, Sequence[onnx.NodeProto]]) -> None:
+    """Edit a graph or a subgraph in place. `replacements` has the new nodes, by the index of the old one."""
+    nodes: list[onnx.NodeProto] = []
+    for index, old_node in enumerate(body.node):
+        nodes += replacements.get(index, [old_node])
+    # The nodes are copied first, because most of them live in the field that is about to be cleared.
+    copied = onnx.GraphProto(node=nodes)
+    body.ClearField("node")
+    body.MergeFrom(copied)
+
+
 class Replacement:
-    """Writes the nodes that stand in for one. Their names start with its own."""
+    """Writes the nodes that stand in for one node. Their names start with that node's, and clash with no other.
+
+    This repair turns Neg(x) into x * -1:
+
+        new = Replacement(node)
+        return new.giving(new.op("Mul", node.input(0), -1.0))
+    """
 
     def __init__(self, node: Node) -> None:
-        self._node = node
-        self._nodes: list[onnx.NodeProto] = []
+        self._original = node
+        self._new_nodes: list[onnx.NodeProto] = []
         self._numbers = itertools.count()
 
     def op(self, op_type: str, *inputs: Operand, **attributes: Any) -> str:
+        """Add a node with one output, and return that output's name."""
         return self.op_n(1, op_type, *inputs, **attributes)[0]
 
     def op_n(self, count: int, op_type: str, *inputs: Operand, **attributes: Any) -> list[str]:
-        names = [self._operand(value) for value in inputs]
-        name = self._name(op_type)
-        outputs = [name] if count == 1 else [f"{name}:{index}" for index in range(count)]
-        self._nodes.append(onnx.helper.make_node(op_type, names, outputs, name, **attributes))
+        """Add a node with `count` outputs, and return their names."""
+        input_names = [self._tensor_name(value) for value in inputs]
+        node_name = self._unused_name(op_type)
+        outputs = output_names(node_name, count)
+        self._new_nodes.append(onnx.helper.make_node(op_type, input_names, outputs, node_name, **attributes))
         return outputs
 
     def cast(self, value: Operand, dtype: DTypeLike) -> str:
+        """Add a Cast to a NumPy type, and return its output's name."""
         return self.op("Cast", value, to=onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
 
     def again(self, inputs: Sequence[Operand], **changed: Any) -> list[str]:
-        """The node itself on other inputs. An attribute that is changed to None is dropped."""
-        old = self._node.proto
-        outputs = self.op_n(len(old.output), old.op_type, *inputs, domain=old.domain, **changed)
-        new = self._nodes[-1]
-        new.attribute.extend(attribute for attribute in old.attribute if attribute.name not in changed)
-        new.output[:] = [name if wanted else "" for name, wanted in zip(outputs, old.output, strict=True)]
-        return list(new.output)
+        """Add a copy of the original node that reads `inputs`, and return the names of its outputs.
+
+        The copy keeps every attribute that is not in `changed`. One that is changed to None is dropped.
+        """
+        original = self._original.proto
+        self.op_n(len(original.output), original.op_type, *inputs, domain=original.domain, **changed)
+        copy = self._new_nodes[-1]
+        copy.attribute.extend(attribute for attribute in original.attribute if attribute.name not in changed)
+        for position, name in enumerate(original.output):
+            if not name:  # An optional output that the original leaves out stays left out.
+                copy.output[position] = ""
+        return list(copy.output)
 
     def giving(self, *values: str) -> list[onnx.NodeProto]:
-        """All nodes, with `values`, which were written here, renamed to the old node's outputs."""
-        names = {value: name for value, name in zip(values, self._node.proto.output, strict=False) if name}
-        for node in self._nodes:
-            node.input[:] = [names.get(name, name) for name in node.input]
-            node.output[:] = [names.get(name, name) for name in node.output]
-        return self._nodes
+        """Finish the replacement, and return all of its nodes.
 
-    def _operand(self, value: Operand) -> str:
-        if value is None or isinstance(value, str):
-            return value or ""
+        `values` are tensors that were written here. They are renamed, in order, to the original node's outputs.
+        """
+        pairs = zip(values, self._original.proto.output, strict=False)
+        new_names = {value: output for value, output in pairs if output}
+        for node in self._new_nodes:
+            node.input[:] = [new_names.get(name, name) for name in node.input]
+            node.output[:] = [new_names.get(name, name) for name in node.output]
+        return self._new_nodes
+
+    def _tensor_name(self, value: Operand) -> str:
+        """Return the tensor name for an operand. A constant gets a Constant node."""
+        if value is None:
+            return ""
+        if isinstance(value, str):
+            return value
         return self.op("Constant", value=onnx.numpy_helper.from_array(as_constant(value)))
 
-    def _name(self, op_type: str) -> str:
-        while self._node.is_taken(name := f"{self._node.stem}/{op_type}_{next(self._numbers)}"):
-            pass
-        return name
+    def _unused_name(self, op_type: str) -> str:
+        while True:
+            name = f"{self._original.stem}/{op_type}_{next(self._numbers)}"
+            if not self._original.is_taken(name):
+                return name
 
 
 def computing_in(**wider: str) -> Repair:
-    """A repair that casts inputs as in `computing_in(float16="float32")`, and casts the outputs back."""
+    """Return a repair that runs a node in other types, as in `computing_in(float16="float32")`.
+
+    It casts each input of a named type to the type given for it, and casts the outputs back.
+    """
 
     def repair(node: Node) -> list[onnx.NodeProto] | None:
-        types = [node.dtype(index) for index in range(len(node.proto.input))]
-        if not wider.keys() & set(types):
+        input_dtypes = [node.dtype(position) for position in range(len(node.proto.input))]
+        if not any(dtype in wider for dtype in input_dtypes):
             return None
-        new = Replacement(node)
-        inputs = [
-            new.cast(name, wider[t]) if t in wider else name for name, t in zip(node.proto.input, types, strict=True)
-        ]
-        outputs = new.again(inputs)
-        kinds = [node.output_dtype(index) for index in range(len(outputs))]
-        return new.giving(*(new.cast(name, t) if t in wider else name for name, t in zip(outputs, kinds, strict=True)))
+        replacement = Replacement(node)
+
+        inputs = list(node.proto.input)
+        for position, dtype in enumerate(input_dtypes):
+            if dtype in wider:
+                inputs[position] = replacement.cast(inputs[position], wider[dtype])
+
+        outputs = replacement.again(inputs)
+        for position, output in enumerate(outputs):
+            dtype = node.output_dtype(position)
+            if dtype in wider:
+                outputs[position] = replacement.cast(output, dtype)
+        return replacement.giving(*outputs)
 
     return repair

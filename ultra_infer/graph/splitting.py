@@ -1,10 +1,14 @@
-"""Cutting a graph into parts of similar size, which run one after another."""
+"""A pass that splits a graph into parts of similar size, which run one after another.
+
+The nodes are taken in execution order, and a cut is a place in that order: cut 3 lies before the node at index 3.
+A good cut divides the bytes of weights evenly, and has few tensors crossing it.
+"""
 
 import itertools
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
-import numpy as np
 import onnx
 
 from ultra_infer.base.errors import UnsupportedError
@@ -14,90 +18,189 @@ from ultra_infer.ir.graph import Graph
 from ultra_infer.ir.tensor import TensorInfo
 from ultra_infer.ir.weights import stored_size
 
-RESULTS = "ultra_infer.results"
-"""In the last part's metadata: the whole model's outputs, in order."""
+MODEL_OUTPUTS_KEY = "ultra_infer.results"
+"""The key, in the last part's metadata, of a JSON list of the unsplit model's outputs in their order."""
+
 _SLACK = 0.1
-"""How far from its even place, as a share of a part, a cut may move to where fewer tensors cross."""
+"""How far a cut may move from its even place, as a share of a part, to where fewer tensors cross."""
+_UNKNOWN_RANK_COST = 100
+"""What a crossing tensor costs if its rank is not known. Any other costs 1."""
+_RANDOM_OPERATOR_PREFIXES = ("Random", "Bernoulli", "Multinomial")
+_QUANTISATION_OPERATORS = ("QuantizeLinear", "DequantizeLinear")
+
+
+@dataclass(frozen=True)
+class _Dataflow:
+    """What the split needs to know of a graph's nodes and tensors."""
+
+    nodes: list[onnx.NodeProto]
+    """The nodes whose results vary from run to run, in execution order. Each goes into exactly one part."""
+    constant_nodes: list[onnx.NodeProto]
+    """The nodes that depend on weights alone. Each is copied into every part that needs it."""
+    varying: set[str]
+    """The graph's inputs, and the outputs of `nodes`."""
+    last_reader: dict[str, int]
+    """For each tensor, the index in `nodes` of the last node that reads it."""
+    infos: dict[str, TensorInfo]
+    """The tensors whose type is known. Only these can cross a cut."""
+    outputs: list[str]
+    """The graph's outputs."""
+
+    def is_read_after(self, name: str, place: int) -> bool:
+        """Return whether a node after the cut at `place` reads the tensor."""
+        return self.last_reader.get(name, 0) >= place
 
 
 def split(graph: Graph, count: int) -> list[Graph]:
-    """Tensors keep their names, so one that skips parts is given by its maker and taken by its readers.
+    """Return `count` graphs that, run in order, compute what `graph` does.
 
-    What depends on weights alone is computed in each part that needs it.
+    Tensors keep their names, so one that skips parts is an output of the part that makes it and an input of those
+    that read it. What depends on weights alone is computed in each part that needs it.
     """
     graph = inline_functions(graph)
-    body, results = graph.model.graph, graph.outputs
-    live = {info.name for info in graph.inputs}
-    work, fixed = list[onnx.NodeProto](), list[onnx.NodeProto]()
-    for node in needed_for((info.name for info in results), body.node, ()):
-        if live.intersection(reads(node)) or node.op_type.startswith(("Random", "Bernoulli", "Multinomial")):
-            live.update(node.output)
-            work.append(node)
-        else:
-            fixed.append(node)
-    infos = _typed(graph) | {info.name: info for info in (*graph.inputs, *results)}
-    last_read = {name: index for index, node in enumerate(work) for name in reads(node)}
-    places = [0, *_cuts(work, _sizes(body, work, fixed), last_read, infos, count), len(work)]
-    parts = []
-    for start, end in itertools.pairwise(places):
-        made = [name for node in work[start:end] for name in node.output if name]
-        given = [name for name in made if last_read.get(name, 0) >= end or any(name == r.name for r in results)]
-        given += [info.name for info in results if info.name not in live and end == len(work)]
-        taken = dict.fromkeys(name for node in work[start:end] for name in reads(node) if name in live - set(made))
-        part = cut(graph, [infos[n] for n in given], [infos[n] for n in taken], nodes=[*fixed, *work[start:end]])
-        parts.append(part)
-    names = {info.name for info in graph.inputs}
-    parts[0].model.graph.input.extend(value for value in body.input if value.name in names - last_read.keys())
-    parts[0].model.graph.output.extend(value for value in body.output if value.name in names)
-    onnx.helper.set_model_props(parts[-1].model, graph.metadata | {RESULTS: json.dumps([r.name for r in results])})
+    flow = _analyse(graph)
+    costs = _cut_costs(flow)
+    if len(costs) < count - 1 or not flow.nodes:
+        raise UnsupportedError(f"this model can be cut into at most {len(costs) + 1} parts, and {count} were asked for")
+
+    cuts = _choose_cuts(costs, _node_sizes(graph, flow), count)
+    bounds = [0, *cuts, len(flow.nodes)]
+    parts = [_make_part(graph, flow, start, end) for start, end in itertools.pairwise(bounds)]
+
+    _keep_loose_inputs(graph, flow, first_part=parts[0])
+    metadata = graph.metadata | {MODEL_OUTPUTS_KEY: json.dumps(flow.outputs)}
+    onnx.helper.set_model_props(parts[-1].model, metadata)
     return parts
 
 
-def _typed(graph: Graph) -> dict[str, TensorInfo]:
-    """The tensors that can cross a cut. Of a shape, only the rank is certain to be needed."""
-    found = {}
+def _analyse(graph: Graph) -> _Dataflow:
+    outputs = graph.outputs
+    inputs = graph.inputs
+    output_names = [info.name for info in outputs]
+
+    nodes = []
+    constant_nodes = []
+    varying = {info.name for info in inputs}
+    for node in needed_for(output_names, graph.model.graph.node):
+        if varying.intersection(reads(node)) or node.op_type.startswith(_RANDOM_OPERATOR_PREFIXES):
+            varying.update(node.output)
+            nodes.append(node)
+        else:
+            constant_nodes.append(node)
+
+    last_reader = {name: index for index, node in enumerate(nodes) for name in reads(node)}
+    infos = _inferred_tensors(graph) | {info.name: info for info in (*inputs, *outputs)}
+    return _Dataflow(nodes, constant_nodes, varying, last_reader, infos, output_names)
+
+
+def _inferred_tensors(graph: Graph) -> dict[str, TensorInfo]:
+    """Return the nodes' outputs whose element type can be inferred, with as much of the shape as is known."""
+    infos = {}
     for node in nodes_of(graph):
         for name in node.proto.output:
-            if (known := node.type_of(name)) is not None and (tensor := known.tensor_type).elem_type:
-                dims = [dim.dim_value if dim.HasField("dim_value") else -1 for dim in tensor.shape.dim]
-                dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type)
-                found[name] = TensorInfo(name, dims if tensor.HasField("shape") else None, dtype)
-    return found
+            value_type = node.type_of(name)
+            if value_type is None or not value_type.tensor_type.elem_type:
+                continue
+            tensor = value_type.tensor_type
+            shape = None
+            if tensor.HasField("shape"):
+                shape = [dim.dim_value if dim.HasField("dim_value") else -1 for dim in tensor.shape.dim]
+            infos[name] = TensorInfo(name, shape, onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type))
+    return infos
 
 
-def _sizes(body: onnx.GraphProto, work: Sequence[onnx.NodeProto], fixed: Sequence[onnx.NodeProto]) -> list[int]:
-    """The bytes of weights that each node is the first to need, and one for the node itself."""
-    stored = {tensor.name: stored_size(tensor) for tensor in body.initializer}
-    makers = {name: node for node in fixed for name in node.output}
-
-    def claim(node: onnx.NodeProto) -> int:
-        inner = sum(stored_size(t) for a in node.attribute for t in (*a.g.initializer, *[a.t] * a.HasField("t")))
-        return inner + sum(claim(makers.pop(n)) if n in makers else stored.pop(n, 0) for n in reads(node))
-
-    return [1 + claim(node) for node in work]
-
-
-def _cuts(
-    work: Sequence[onnx.NodeProto],
-    sizes: Sequence[int],
-    last_read: Mapping[str, int],
-    infos: Mapping[str, TensorInfo],
-    count: int,
-) -> Iterator[int]:
-    costs: dict[int, int] = {}
+def _cut_costs(flow: _Dataflow) -> dict[int, int]:
+    """Return the places where the graph can be cut, in order, each with the cost of the tensors that cross there."""
+    costs = {}
     crossing: set[str] = set()
-    for index, node in enumerate(work[:-1], 1):
-        crossing = {name for name in (*crossing, *node.output) if last_read.get(name, 0) >= index}
+    for place, node_before in enumerate(flow.nodes[:-1], start=1):
+        crossing.update(node_before.output)
+        crossing = {name for name in crossing if flow.is_read_after(name, place)}
         # A cut beside a quantising pair would keep the engine from fusing it.
-        if crossing <= infos.keys() and node.op_type not in ("QuantizeLinear", "DequantizeLinear"):
-            costs[index] = sum(1 if infos[name].shape is not None else 100 for name in crossing)
-    if len(costs) < count - 1 or not work:
-        raise UnsupportedError(f"this model can be cut into at most {len(costs) + 1} parts, and {count} were asked for")
-    before, free, done = np.cumsum([0, *sizes]), list(costs), 0
-    for left in range(count, 1, -1):
-        share = (before[-1] - before[done]) / left
-        misses = {place: abs(before[place] - before[done] - share) for place in free[: len(free) - left + 2]}
-        near = min(misses.values()) + _SLACK * share
-        done = min((costs[place], miss, place) for place, miss in misses.items() if miss <= near)[2]
-        free = free[free.index(done) + 1 :]
-        yield done
+        if node_before.op_type in _QUANTISATION_OPERATORS:
+            continue
+        if all(name in flow.infos for name in crossing):
+            costs[place] = sum(_crossing_cost(flow.infos[name]) for name in crossing)
+    return costs
+
+
+def _crossing_cost(info: TensorInfo) -> int:
+    # Of an input's shape, only the rank is certain to be needed.
+    return _UNKNOWN_RANK_COST if info.shape is None else 1
+
+
+def _node_sizes(graph: Graph, flow: _Dataflow) -> list[int]:
+    """Return, for each node, the bytes of weights that it is the first to need, plus one for the node itself."""
+    unclaimed_weights = {tensor.name: stored_size(tensor) for tensor in graph.model.graph.initializer}
+    unclaimed_constants = {name: node for node in flow.constant_nodes for name in node.output}
+
+    def claim_weights(node: onnx.NodeProto) -> int:
+        size = _bytes_in_attributes(node)
+        for name in reads(node):
+            if name in unclaimed_constants:
+                size += claim_weights(unclaimed_constants.pop(name))
+            else:
+                size += unclaimed_weights.pop(name, 0)
+        return size
+
+    return [1 + claim_weights(node) for node in flow.nodes]
+
+
+def _bytes_in_attributes(node: onnx.NodeProto) -> int:
+    """Return the size of the tensors that a node holds itself: a Constant's value, or a subgraph's weights."""
+    size = 0
+    for attribute in node.attribute:
+        size += sum(stored_size(tensor) for tensor in attribute.g.initializer)
+        if attribute.HasField("t"):
+            size += stored_size(attribute.t)
+    return size
+
+
+def _choose_cuts(costs: Mapping[int, int], node_sizes: Sequence[int], count: int) -> list[int]:
+    """Return `count - 1` cuts. Each is the cheapest of those that give its part about an even share of what is left."""
+    bytes_before = list(itertools.accumulate(node_sizes, initial=0))
+    cuts = []
+    start = 0
+    for parts_left in range(count, 1, -1):
+        even_share = (bytes_before[-1] - bytes_before[start]) / parts_left
+
+        # Each cut that is still to come needs a place after this one.
+        later_cuts = parts_left - 2
+        places = [place for place in costs if place > start]
+        places = places[: len(places) - later_cuts]
+
+        imbalance = {place: abs(bytes_before[place] - bytes_before[start] - even_share) for place in places}
+        allowed_imbalance = min(imbalance.values()) + _SLACK * even_share
+        balanced = [place for place in places if imbalance[place] <= allowed_imbalance]
+        _, _, start = min((costs[place], imbalance[place], place) for place in balanced)
+        cuts.append(start)
+    return cuts
+
+
+def _make_part(graph: Graph, flow: _Dataflow, start: int, end: int) -> Graph:
+    """Return the nodes between two cuts as a model of their own."""
+    nodes = flow.nodes[start:end]
+    computed = [name for node in nodes for name in node.output if name]
+
+    outputs = [name for name in computed if flow.is_read_after(name, end) or name in flow.outputs]
+    is_last_part = end == len(flow.nodes)
+    if is_last_part:
+        outputs += [name for name in flow.outputs if name not in flow.varying]
+
+    from_elsewhere = flow.varying.difference(computed)
+    inputs = dict.fromkeys(name for node in nodes for name in reads(node) if name in from_elsewhere)
+    return cut(
+        graph,
+        outputs=[flow.infos[name] for name in outputs],
+        inputs=[flow.infos[name] for name in inputs],
+        nodes=[*flow.constant_nodes, *nodes],
+    )
+
+
+def _keep_loose_inputs(graph: Graph, flow: _Dataflow, first_part: Graph) -> None:
+    """Give the first part the inputs that no node reads, and the outputs that are inputs, so that none is lost."""
+    source = graph.model.graph
+    input_names = {info.name for info in graph.inputs}
+    unread = input_names - flow.last_reader.keys()
+    first_part.model.graph.input.extend(value for value in source.input if value.name in unread)
+    first_part.model.graph.output.extend(value for value in source.output if value.name in input_names)

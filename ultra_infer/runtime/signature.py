@@ -12,7 +12,7 @@ from ultra_infer.base.cache import Cache
 from ultra_infer.base.errors import ModelError
 from ultra_infer.base.settings import StrictModel
 from ultra_infer.contract.option import RuntimeOption
-from ultra_infer.graph.splitting import RESULTS
+from ultra_infer.graph.splitting import MODEL_OUTPUTS_KEY
 from ultra_infer.ir.graph import Graph
 from ultra_infer.ir.tensor import TensorInfo
 
@@ -51,8 +51,8 @@ def chained(parts: Mapping[str, Signature]) -> Signature:
             unread.pop(info.name, None)
         for info in part.outputs:
             made[info.name] = unread[info.name] = info
-        metadata = {key: value for key, value in metadata.items() if key != RESULTS} | dict(part.metadata)
-    listed = json.loads(metadata.get(RESULTS, "[]"))
+        metadata = {key: value for key, value in metadata.items() if key != MODEL_OUTPUTS_KEY} | dict(part.metadata)
+    listed = json.loads(metadata.get(MODEL_OUTPUTS_KEY, "[]"))
     outputs = [made[name] for name in listed] if listed and made.keys() >= set(listed) else list(unread.values())
     return Signature(list(inputs.values()), outputs, metadata)
 
