@@ -1,0 +1,2 @@
+model: ../models/encoder
+options: {prefix: 1.50}

@@ -1,0 +1,2 @@
+model: ../models/llama
+precision: fp32

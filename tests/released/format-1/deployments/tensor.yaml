@@ -1,0 +1,1 @@
+model: ../models/perceptron.onnx

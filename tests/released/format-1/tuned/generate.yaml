@@ -1,0 +1,4 @@
+version: 1
+model: ../models/llama
+backend: ort
+precision: fp32

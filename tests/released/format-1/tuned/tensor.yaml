@@ -1,0 +1,4 @@
+version: 1
+model: ../models/perceptron.onnx
+backend: ort
+precision: fp32
