@@ -1,50 +1,71 @@
-"""GPU memory as OrtValues, and binding buffers to a run."""
+"""This module holds GPU memory as OrtValues, and runs a session on buffers through ONNX Runtime's I/O binding."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 import ultra_infer as ui
 from ultra_infer_ort import engine
+from ultra_infer_ort.dtypes import AS_BYTES
+
+_NUMPY_NAMES = {"float": "float32"}
+"""NumPy's name for a type, where ONNX Runtime's name would mean another type to NumPy."""
+
+_WRONG_SHAPE_MESSAGES = ("shape verification failed", "pre-allocated")
+"""The engine's error holds one of these phrases when a bound output has the wrong shape."""
 
 
 class OrtBuffer(ui.Buffer):
-    """`device` is ONNX Runtime's name for it. A `borrowed` buffer keeps its place and shape."""
+    """A tensor in an OrtValue, on the device that ONNX Runtime calls `device` (such as "cuda") number `index`.
+
+    A `borrowed` buffer is the caller's memory, so it keeps its address and shape.
+    """
 
     def __init__(self, value: Any, dtype: np.dtype[Any], device: str, index: int, borrowed: bool = False) -> None:
-        self._value, self.dtype = value, dtype
-        self.device, self.index, self.borrowed = device, index, borrowed
+        self._value = value
+        self.dtype = dtype
+        self.device = device
+        self.index = index
+        self.borrowed = borrowed
 
     @classmethod
-    def holding(cls, array: NDArray[Any], device: str, index: int) -> "OrtBuffer":
+    def from_host_array(cls, array: NDArray[Any], device: str, index: int) -> Self:
+        """Return a buffer on the device that holds a copy of the array."""
         return cls(_upload(array, device, index), array.dtype, device, index)
 
     @classmethod
-    def borrowing(cls, array: Any, index: int) -> "OrtBuffer":
+    def from_device_array(cls, array: Any, index: int) -> Self:
+        """Return a buffer that borrows the memory of another library's array, which must be on GPU `index`."""
         if not hasattr(array, "__dlpack__"):
             raise ui.UnsupportedError(f"ort takes device arrays through DLPack, which {type(array).__name__} lacks")
-        if array.__dlpack_device__()[1] != index:
-            raise ui.InputError(f"the array is on GPU {array.__dlpack_device__()[1]}, and the model on GPU {index}")
+        _, array_gpu = array.__dlpack_device__()
+        if array_gpu != index:
+            raise ui.InputError(f"the array is on GPU {array_gpu}, and the model on GPU {index}")
         value = engine.module().OrtValue.from_dlpack(array)
-        name = value.data_type().removeprefix("tensor(").removesuffix(")")
-        return cls(value, np.dtype({"float": "float32"}.get(name, name)), value.device_name(), index, True)
+        type_name = value.data_type().removeprefix("tensor(").removesuffix(")")
+        dtype = np.dtype(_NUMPY_NAMES.get(type_name, type_name))
+        return cls(value, dtype, value.device_name(), index, borrowed=True)
 
     @property
     def value(self) -> Any:
+        """The OrtValue itself, not a copy."""
         if self._value is None:
             raise ui.InferenceError("this buffer is closed")
         return self._value
 
-    def adopt(self, value: Any) -> None:
-        self._value = value
-
     @property
     def shape(self) -> tuple[int, ...]:
+        """The shape of what was last written."""
         return tuple(self.value.shape())
 
+    def adopt(self, value: Any) -> None:
+        """Hold this OrtValue in place of the present one."""
+        self._value = value
+
     def write(self, array: NDArray[Any]) -> None:
+        """Copy the array in. If its shape is another, new memory is allocated, unless the buffer is borrowed."""
         self.check_dtype(array)
         if array.shape == self.shape and array.size:
             self.value.update_inplace(np.asarray(array, order="C"))
@@ -54,9 +75,11 @@ class OrtBuffer(ui.Buffer):
             raise ui.InputError(f"the bound array has shape {list(self.shape)}, got {list(array.shape)}")
 
     def read(self) -> NDArray[Any]:
+        """Return a copy on the host."""
         return np.array(self.value.numpy())
 
     def close(self) -> None:
+        """Let go of the memory."""
         self._value = None
 
     def __dlpack__(self, **arguments: Any) -> Any:
@@ -70,33 +93,52 @@ def _upload(array: NDArray[Any], device: str, index: int) -> Any:
     return engine.module().OrtValue.ortvalue_from_numpy(np.array(array, order="C"), device, index)
 
 
-def run_bound(session: Any, inputs: Mapping[str, ui.Buffer], outputs: Mapping[str, ui.Buffer]) -> None:
+def can_bind_buffers(graph: ui.Graph, inputs: Sequence[ui.TensorInfo], outputs: Sequence[ui.TensorInfo]) -> bool:
+    """Return whether `run_on_buffers` can serve the graph, which has these inputs and outputs."""
+    # Where no node makes an output, a binding hands back the input or the weight itself.
+    computed_tensors = {name for node in graph.model.graph.node for name in node.output}
+    if any(info.name not in computed_tensors for info in outputs):
+        return False
+    # A binding cannot hold text, nor the types that the engine knows no array for.
+    return not any(info.dtype.hasobject or info.dtype.name in AS_BYTES for info in (*inputs, *outputs))
+
+
+def run_on_buffers(session: Any, inputs: Mapping[str, ui.Buffer], outputs: Mapping[str, ui.Buffer]) -> None:
+    """Run the session on the input buffers, and leave its results in the output buffers, without copies."""
     binding = session.io_binding()
     for name, buffer in inputs.items():
-        binding.bind_ortvalue_input(name, _in_place(buffer))
+        binding.bind_ortvalue_input(name, _as_ort_value(buffer))
     for name, buffer in outputs.items():
-        if getattr(buffer, "borrowed", False):
-            binding.bind_ortvalue_output(name, _in_place(buffer))
-        elif isinstance(buffer, OrtBuffer):
-            binding.bind_output(name, buffer.device, buffer.index)
-        else:
-            binding.bind_output(name)
+        _bind_output(binding, name, buffer)
+
     binding.synchronize_inputs()
     try:
         session.run_with_iobinding(binding)
     except RuntimeError as error:
-        if "shape verification failed" in str(error) or "pre-allocated" in str(error):
+        if any(phrase in str(error) for phrase in _WRONG_SHAPE_MESSAGES):
             raise ui.InputError(f"an array bound to an output has the wrong shape: {error}") from error
         raise
     binding.synchronize_outputs()
-    for buffer, value in zip(outputs.values(), binding.get_outputs(), strict=True):
+
+    for buffer, result in zip(outputs.values(), binding.get_outputs(), strict=True):
         if isinstance(buffer, OrtBuffer) and not buffer.borrowed:
-            buffer.adopt(value)
+            buffer.adopt(result)
         elif isinstance(buffer, ui.HostBuffer) and not buffer.borrowed:
-            buffer.adopt(value.numpy())
+            buffer.adopt(result.numpy())
 
 
-def _in_place(buffer: ui.Buffer) -> Any:
+def _bind_output(binding: Any, name: str, buffer: ui.Buffer) -> None:
+    """Have a borrowed buffer filled in place. For any other, the engine allocates the result on the same device."""
+    if getattr(buffer, "borrowed", False):
+        binding.bind_ortvalue_output(name, _as_ort_value(buffer))
+    elif isinstance(buffer, OrtBuffer):
+        binding.bind_output(name, buffer.device, buffer.index)
+    else:
+        binding.bind_output(name)
+
+
+def _as_ort_value(buffer: ui.Buffer) -> Any:
+    """Return an OrtValue that shares the buffer's memory."""
     if isinstance(buffer, OrtBuffer):
         return buffer.value
     if isinstance(buffer, ui.HostBuffer):

@@ -1,4 +1,8 @@
-"""Keys and values that the engine writes in place, in one buffer for both past and present."""
+"""This module holds a decoder's KV cache in arrays that ONNX Runtime writes in place.
+
+The cache is made of blocks, and each slot (one sequence) lives in one row of one block. The engine can only run on
+rows that are adjacent, so before a batched step its slots are moved into the first rows of one block.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -10,26 +14,42 @@ from numpy.typing import NDArray
 import ultra_infer as ui
 from ultra_infer_ort import engine
 
-_FIRST_CAPACITY = 256
+_MIN_CAPACITY = 256
+"""The fewest positions that a block has room for."""
 
 
-class _Block:
-    """For each tensor, [rows, heads, capacity, size]. A step runs on rows that follow each other."""
+def _next_power_of_two(number: int) -> int:
+    """Return the smallest power of two that is at least `number`."""
+    return 1 << (number - 1).bit_length()
 
-    def __init__(self, shapes: Sequence[tuple[int, ...]], rows: int, needed: int) -> None:
-        self.rows, self.capacity = rows, max(_FIRST_CAPACITY, 1 << (needed - 1).bit_length())
-        self.arrays = [np.zeros((rows, shape[1], self.capacity, shape[3]), np.float32) for shape in shapes]
+
+class _CacheBlock:
+    """Room for the keys and values of `rows` sequences, each of up to `capacity` positions."""
+
+    def __init__(self, past_shapes: Sequence[tuple[int, ...]], rows: int, min_positions: int) -> None:
+        self.rows = rows
+        self.capacity = max(_MIN_CAPACITY, _next_power_of_two(min_positions))
+        self.arrays = [
+            np.zeros((rows, heads, self.capacity, head_size), np.float32) for _, heads, _, head_size in past_shapes
+        ]
+        """One array for each state tensor, which is both its past and its present."""
         self.bindings: dict[tuple[int, int], Any] = {}
+        """The engine's I/O bindings to ranges of rows, by the first row and the number of rows."""
 
 
 @dataclass(frozen=True)
-class _Place:
-    block: _Block
-    row: int
+class _CacheRow:
+    """The place where a slot's keys and values are."""
+
+    block: _CacheBlock
+    index: int
 
 
 class InPlaceState:
-    """For a session of `fuse_attention`'s graph. What lies past a slot's length is never read."""
+    """The `State` for a session of the graph that `fuse_attention` returns.
+
+    The engine never reads past a slot's length, so truncating a slot only has to lower that number.
+    """
 
     def __init__(
         self,
@@ -39,89 +59,134 @@ class InPlaceState:
         inputs: Sequence[ui.TensorInfo],
         outputs: Sequence[ui.TensorInfo],
     ) -> None:
-        fed, shapes = {tensor.output for tensor in spec.tensors}, {info.name: info.shape or () for info in inputs}
-        self._session, self._spec, self._shapes = session, spec, [shapes[tensor.input] for tensor in spec.tensors]
-        self._results = [info.name for info in outputs if info.name not in fed]
-        self._batches = all(shape[:1] == (-1,) for shape in shapes.values())
-        self._lengths, self._places = [0] * slots, dict[int, _Place]()
+        input_shapes = {info.name: info.shape or () for info in inputs}
+        present_names = {tensor.output for tensor in spec.tensors}
+        self._session = session
+        self._spec = spec
+        self._past_shapes = [input_shapes[tensor.input] for tensor in spec.tensors]
+        self._result_names = [info.name for info in outputs if info.name not in present_names]
+        self._has_dynamic_batch = all(shape[:1] == (-1,) for shape in input_shapes.values())
+        self._lengths = [0] * slots
+        self._row_of_slot: dict[int, _CacheRow] = {}
 
     def step(
         self, inputs: Mapping[str, NDArray[Any]], slots: Sequence[int], fetch: Sequence[str]
     ) -> list[NDArray[Any]]:
-        new = inputs[self._spec.tokens].shape[1]
-        if len(slots) == 1 or (new == 1 and self._batches):
-            results = self._run(inputs, slots, new, fetch)
-        else:  # The fused attention takes several tokens after a past only from one sequence.
-            rows = [
-                self._run({name: value[row : row + 1] for name, value in inputs.items()}, [slot], new, fetch)
-                for row, slot in enumerate(slots)
-            ]
-            results = [np.concatenate(parts) for parts in zip(*rows, strict=True)]
+        """Append the inputs' tokens to the slots, and return the outputs named in `fetch`, with a row for each slot."""
+        token_count = inputs[self._spec.tokens].shape[1]
+        # The fused attention takes several tokens after a past only from one sequence at a time.
+        if len(slots) == 1 or (token_count == 1 and self._has_dynamic_batch):
+            results = self._run(inputs, slots, token_count, fetch)
+        else:
+            results = self._run_slot_by_slot(inputs, slots, token_count, fetch)
         for slot in slots:
-            self._lengths[slot] += new
+            self._lengths[slot] += token_count
         return results
 
     def length(self, slot: int) -> int:
+        """Return the number of positions that the slot holds."""
         return self._lengths[slot]
 
     def truncate(self, slot: int, length: int) -> None:
+        """Forget all but the slot's first `length` positions. An empty slot gives up its row."""
         self._lengths[slot] = length
-        if not length:
-            self._places.pop(slot, None)
+        if length == 0:
+            self._row_of_slot.pop(slot, None)
 
     def close(self) -> None:
-        self._session, self._places = None, {}
+        """Free the cache."""
+        self._session = None
+        self._row_of_slot = {}
+
+    def _run_slot_by_slot(
+        self, inputs: Mapping[str, NDArray[Any]], slots: Sequence[int], token_count: int, fetch: Sequence[str]
+    ) -> list[NDArray[Any]]:
+        results_by_slot = []
+        for index, slot in enumerate(slots):
+            slot_inputs = {name: value[index : index + 1] for name, value in inputs.items()}
+            results_by_slot.append(self._run(slot_inputs, [slot], token_count, fetch))
+        return [np.concatenate(parts) for parts in zip(*results_by_slot, strict=True)]
 
     def _run(
-        self, inputs: Mapping[str, NDArray[Any]], slots: Sequence[int], new: int, fetch: Sequence[str]
+        self, inputs: Mapping[str, NDArray[Any]], slots: Sequence[int], token_count: int, fetch: Sequence[str]
     ) -> list[NDArray[Any]]:
-        block = self._side_by_side(slots, max(self._lengths[slot] for slot in slots) + new)
-        rows = [self._places[slot].row for slot in slots]
-        binding = self._binding(block, min(rows), len(rows))
-        feed = {**inputs, str(self._spec.lengths): np.array([self._lengths[slot] for slot in slots], np.int64)}
+        """Run the slots as one batch. The engine gets them in row order, and the results return in `slots` order."""
+        lengths = [self._lengths[slot] for slot in slots]
+        block = self._make_adjacent(slots, min_positions=max(lengths) + token_count)
+        rows = [self._row_of_slot[slot].index for slot in slots]
+        first_row = min(rows)
+        binding = self._binding_for(block, first_row, len(rows))
+
+        feed = {**inputs, str(self._spec.lengths): np.array(lengths, np.int64)}
         if len(rows) > 1:
-            feed = {name: value[np.argsort(rows)] for name, value in feed.items()}
+            row_order = np.argsort(rows)
+            feed = {name: value[row_order] for name, value in feed.items()}
         for name, value in feed.items():
             binding.bind_cpu_input(name, value)
-        for name in self._results:  # Else it would take the last step's result for the place of this one's.
+        # Unless they are bound anew, the engine tries to write this step's results over the last step's.
+        for name in self._result_names:
             binding.bind_output(name)
         self._session.run_with_iobinding(binding)
-        values = binding.get_outputs_as_ortvaluevector()
-        results = [values[self._results.index(name)].numpy() for name in fetch]
-        return [result.copy() if len(rows) == 1 else result[np.subtract(rows, min(rows))] for result in results]
 
-    def _side_by_side(self, slots: Sequence[int], needed: int) -> _Block:
-        """Copies as little as it can: most of a step's sequences were in the step before."""
-        count, places = len(slots), self._places
-        blocks = [places[slot].block for slot in slots if slot in places]
-        roomy = [block for block in blocks if block.rows >= count and block.capacity >= needed]
-        if roomy and count == 1:
-            return roomy[0]
-        block = max(roomy, key=blocks.count) if roomy else _Block(self._shapes, 1 << (count - 1).bit_length(), needed)
-        inside = {place.row: slot for slot, place in places.items() if place.block is block and place.row < count}
-        arriving = (slot for slot in slots if slot not in inside.values())
-        for row in range(count):
-            if (tenant := inside.get(row)) not in slots:
-                if tenant is not None:
-                    self._move(tenant, _Place(_Block(self._shapes, 1, self._lengths[tenant] + 1), 0))
-                self._move(next(arriving), _Place(block, row))
+        values = binding.get_outputs_as_ortvaluevector()
+        results = [values[self._result_names.index(name)].numpy() for name in fetch]
+        if len(rows) == 1:
+            return [result.copy() for result in results]
+        slot_order = np.subtract(rows, first_row)
+        return [result[slot_order] for result in results]
+
+    def _make_adjacent(self, slots: Sequence[int], min_positions: int) -> _CacheBlock:
+        """Return a block with room for `min_positions` in which the slots lie side by side, in any order.
+
+        As little as possible is copied: most of a step's slots ran together in the step before, and stay put.
+        """
+        current_blocks = [self._row_of_slot[slot].block for slot in slots if slot in self._row_of_slot]
+        large_enough = [
+            block for block in current_blocks if block.rows >= len(slots) and block.capacity >= min_positions
+        ]
+        if large_enough and len(slots) == 1:
+            return large_enough[0]
+        if large_enough:
+            block = max(large_enough, key=current_blocks.count)  # The one that holds the most of these slots.
+        else:
+            block = _CacheBlock(self._past_shapes, _next_power_of_two(len(slots)), min_positions)
+        self._move_to_first_rows(slots, block)
         return block
 
-    def _move(self, slot: int, new: _Place) -> None:
-        if old := self._places.get(slot):
-            kept = self._lengths[slot]
-            for source, target in zip(old.block.arrays, new.block.arrays, strict=True):
-                target[new.row, :, :kept] = source[old.row, :, :kept]
-        self._places[slot] = new
+    def _move_to_first_rows(self, slots: Sequence[int], block: _CacheBlock) -> None:
+        """Fill the block's first rows with the slots. Any other slot found there moves to a block of its own."""
+        slot_in_row = {
+            row.index: slot for slot, row in self._row_of_slot.items() if row.block is block and row.index < len(slots)
+        }
+        slots_to_move = [slot for slot in slots if slot not in slot_in_row.values()]
+        for index in range(len(slots)):
+            occupant = slot_in_row.get(index)
+            if occupant in slots:
+                continue
+            if occupant is not None:
+                private_block = _CacheBlock(self._past_shapes, rows=1, min_positions=self._lengths[occupant] + 1)
+                self._move(occupant, _CacheRow(private_block, 0))
+            self._move(slots_to_move.pop(0), _CacheRow(block, index))
 
-    def _binding(self, block: _Block, first: int, count: int) -> Any:
-        if (first, count) not in block.bindings:
+    def _move(self, slot: int, target: _CacheRow) -> None:
+        """Give the slot another row, and copy there whatever keys and values it has."""
+        source = self._row_of_slot.get(slot)
+        if source is not None:
+            length = self._lengths[slot]
+            for source_array, target_array in zip(source.block.arrays, target.block.arrays, strict=True):
+                target_array[target.index, :, :length] = source_array[source.index, :, :length]
+        self._row_of_slot[slot] = target
+
+    def _binding_for(self, block: _CacheBlock, first_row: int, row_count: int) -> Any:
+        """Return an I/O binding in which these rows are both the past and the present. It is made only once."""
+        key = (first_row, row_count)
+        if key not in block.bindings:
             binding = self._session.io_binding()
-            for name in self._results:
+            for name in self._result_names:  # They are bound first, so that they come first among the outputs.
                 binding.bind_output(name)
             for tensor, array in zip(self._spec.tensors, block.arrays, strict=True):
-                value = engine.module().OrtValue.ortvalue_from_numpy(array[first : first + count])
+                value = engine.module().OrtValue.ortvalue_from_numpy(array[first_row : first_row + row_count])
                 binding.bind_ortvalue_input(tensor.input, value)
                 binding.bind_ortvalue_output(tensor.output, value)
-            block.bindings[first, count] = binding
-        return block.bindings[first, count]
+            block.bindings[key] = binding
+        return block.bindings[key]
