@@ -1,7 +1,7 @@
-"""The backend's calls."""
+"""`OpenVinoBackend` implements the backend contract on OpenVINO. The modules beside this one do the work."""
 
 from collections.abc import Callable, Mapping
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -10,91 +10,102 @@ from numpy.typing import NDArray
 import ultra_infer as ui
 from ultra_infer.graph import lower_opset
 from ultra_infer_openvino import engine
-from ultra_infer_openvino.buffers import Requests
-from ultra_infer_openvino.compiling import compile_model
+from ultra_infer_openvino.buffers import RequestPool
+from ultra_infer_openvino.compiler import compile_model
 from ultra_infer_openvino.defects import DEFECTS, REVIEWED_OPSET
-from ultra_infer_openvino.integers import guards
-from ultra_infer_openvino.lowering import find_decoder, make_stateful
-from ultra_infer_openvino.reading import describe, read_graph, read_ir
+from ultra_infer_openvino.integer_checks import checks_for_inputs
+from ultra_infer_openvino.lowering import FusableDecoder, find_fusable_decoder, make_stateful
+from ultra_infer_openvino.reader import apply_shape_ranges, port_info, read_graph, read_ir
 from ultra_infer_openvino.state import VariableState
 
 
 class OpenVinoBackend(ui.Backend):
+    """Runs one model on OpenVINO, from ONNX or from OpenVINO's own IR format (`.xml`).
+
+    Most models are compiled once. A decoder on the CPU has up to two forms: a stateful one, which keeps its KV cache
+    inside the engine and serves `new_state`, and the plain one, which is compiled only if `infer` is called.
+    """
+
     formats = (".onnx", ".xml")
     thread_safe = True
     defects = DEFECTS
 
     @classmethod
     def probe(cls, option: ui.RuntimeOption) -> ui.Probe:
+        """Return the engine's version, and the devices that it can use on this machine."""
         return engine.probe()
 
     @classmethod
     def lower(cls, graph: ui.Graph, option: ui.RuntimeOption) -> ui.Graph:
+        """Return the graph in an operator set that the defect rules cover."""
         return lower_opset(graph, REVIEWED_OPSET)
 
     def init(self, option: ui.RuntimeOption) -> None:
-        self._weights: list[NDArray[Any]] = []
+        """Read the option's model, and compile it."""
+        self._mapped_weights: list[NDArray[Any]] = []
         graph = option.graph() if option.model_format == ".onnx" else None
-        if graph is None:
-            model = read_ir(Path(str(option.model)))
-            self._inputs = [describe(port) for port in model.inputs]
-            self._outputs = [describe(port) for port in model.outputs]
+        read_model = self._open_ir(option) if graph is None else self._open_graph(graph)
+        self._integer_checks = checks_for_inputs(self._inputs, graph) if option.defects == "apply" else []
+
+        def read_with_shapes() -> Any:
+            return apply_shape_ranges(read_model(), option)
+
+        self._compile_plain_model: Callable[[], Any] | None = partial(compile_model, read_with_shapes, option)
+        self._decoder = find_fusable_decoder(graph) if graph and option.device_kind == "cpu" else None
+        if self._decoder:
+            self._stateful_model = self._compile_stateful_model(self._decoder, option)
         else:
-            self._inputs, self._outputs = graph.inputs, graph.outputs
-        self._guards = guards(self._inputs, graph) if option.defects == "apply" else []
-        self._compile: Callable[[], Any] | None = lambda: compile_model(
-            lambda: _with_shapes(read_graph(graph, self._weights) if graph else model, option), option
-        )
-        self._decoder = decoder = find_decoder(graph) if graph and option.device_kind == "cpu" else None
-        if decoder:  # Its plain form is compiled only if someone asks for that.
-            self._stateful = compile_model(
-                lambda: make_stateful(read_graph(decoder.graph, self._weights), decoder.spec),
-                option,
-                only_logits=len(self._outputs) == len(decoder.spec.tensors) + 1,
-            )
-        else:
-            _, self._compile = self._requests, None
+            _ = self._requests  # Reading the property compiles the plain model.
+            self._compile_plain_model = None  # This lets go of the uncompiled model.
+
+    def _open_ir(self, option: ui.RuntimeOption) -> Callable[[], Any]:
+        """Note the inputs and outputs of an IR file, and return a function that gives its OpenVINO model."""
+        model = read_ir(Path(str(option.model)))
+        self._inputs = [port_info(port) for port in model.inputs]
+        self._outputs = [port_info(port) for port in model.outputs]
+        return lambda: model
+
+    def _open_graph(self, graph: ui.Graph) -> Callable[[], Any]:
+        """Note the inputs and outputs of an ONNX graph, and return a function that converts it to an OpenVINO model."""
+        self._inputs = graph.inputs
+        self._outputs = graph.outputs
+        return partial(read_graph, graph, self._mapped_weights)
+
+    def _compile_stateful_model(self, decoder: FusableDecoder, option: ui.RuntimeOption) -> Any:
+        def read_stateful() -> Any:
+            return make_stateful(read_graph(decoder.graph, self._mapped_weights), decoder.spec)
+
+        outputs_beside_the_cache = len(self._outputs) - len(decoder.spec.tensors)
+        return compile_model(read_stateful, option, only_logits=outputs_beside_the_cache == 1)
 
     @cached_property
-    def _requests(self) -> Requests:
-        assert self._compile is not None
-        return Requests(self._compile(), self._inputs, self._outputs, self._guards)
+    def _requests(self) -> RequestPool:
+        assert self._compile_plain_model is not None
+        return RequestPool(self._compile_plain_model(), self._inputs, self._outputs, self._integer_checks)
 
     def infer(self, inputs: Mapping[str, NDArray[Any]]) -> list[NDArray[Any]]:
+        """Run the model, and return new arrays in the order of its outputs."""
         return self._requests.run(inputs)
 
     def get_input_infos(self) -> list[ui.TensorInfo]:
+        """Return the model's inputs, in order."""
         return self._inputs
 
     def get_output_infos(self) -> list[ui.TensorInfo]:
+        """Return the model's outputs, in order."""
         return self._outputs
 
     def infer_into(self, inputs: Mapping[str, ui.Buffer], outputs: Mapping[str, ui.Buffer]) -> None:
+        """Run the model on host buffers, sharing their memory with the engine where it can."""
         self._requests.run_into(inputs, outputs)
 
     def new_state(self, spec: ui.StateSpec, slots: int) -> ui.State:
+        """Return a KV cache inside the engine if the model was compiled for this spec, and else the default state."""
         if self._decoder is None or spec != self._decoder.spec:
             return super().new_state(spec, slots)
-        return VariableState(self._stateful, self._decoder, slots, self._guards)
+        return VariableState(self._stateful_model, self._decoder, slots, self._integer_checks)
 
     def close(self) -> None:
-        for name in ("_requests", "_stateful", "_compile", "_decoder", "_weights"):  # The weights must go last.
-            self.__dict__.pop(name, None)
-
-
-def _with_shapes(model: Any, option: ui.RuntimeOption) -> Any:
-    """A dimension that `shapes` fixes gets static kernels. Only an NPU gains from bounds on the others."""
-    ov = engine.module()
-    shapes = {
-        name: ov.PartialShape(
-            [
-                ov.Dimension(low, high) if low == high or option.device_kind == "npu" else ov.Dimension()
-                for low, high in zip(allowed.min, allowed.max, strict=True)
-            ]
-        )
-        for name, allowed in option.shapes.items()
-        if any(name in port.get_names() for port in model.inputs)
-    }
-    if shapes:
-        model.reshape(shapes)
-    return model
+        """Free the compiled models, and only then the weights that they point into."""
+        for name in ("_requests", "_stateful_model", "_compile_plain_model", "_decoder", "_mapped_weights"):
+            self.__dict__.pop(name, None)  # After a failed `init`, some of them do not exist.

@@ -1,6 +1,7 @@
-"""Requests, each with its own tensors, and sharing a caller's memory with them.
+"""This module runs a compiled model on a caller's arrays and buffers, and shares their memory with it where it can.
 
-OpenVINO's Python API reaches every device through host memory, so `HostBuffer` is its buffer.
+OpenVINO's Python API reaches every device through host memory, so this backend's only buffer is `HostBuffer`.
+A "port" is the index of an input or an output of the compiled model.
 """
 
 from collections.abc import Mapping, Sequence
@@ -13,94 +14,134 @@ import ultra_infer as ui
 from ultra_infer.graph import pack, unpack
 from ultra_infer_openvino import engine
 from ultra_infer_openvino.dtypes import AS_BYTES
-from ultra_infer_openvino.integers import Guard
+from ultra_infer_openvino.integer_checks import IntegerCheck, apply_checks
+
+# The engine's functions take these flags by position, which is quicker than by name.
+_SHARE_MEMORY = True
+_COPY_MEMORY = False
+_DECODE_TEXT = True
 
 
-class Requests:
-    """One request for each concurrent call: two calls on one request would mix their tensors."""
+class RequestPool:
+    """Runs a compiled model, with one `InferRequest` for each concurrent call.
+
+    A request holds the tensors of its call, so two calls on one request would mix them up. A request whose call has
+    failed is not put back into the pool.
+    """
 
     def __init__(
-        self, compiled: Any, inputs: Sequence[ui.TensorInfo], outputs: Sequence[ui.TensorInfo], guards: Sequence[Guard]
+        self,
+        compiled_model: Any,
+        inputs: Sequence[ui.TensorInfo],
+        outputs: Sequence[ui.TensorInfo],
+        integer_checks: Sequence[IntegerCheck],
     ) -> None:
-        ov = engine.module()
+        self._compiled_model = compiled_model
         self._outputs = outputs
-        self._ports, self._guards = ports_of(compiled, [info.name for info in inputs]), guards
-        self._as_bytes = any(info.dtype.name in AS_BYTES for info in (*inputs, *outputs))
-        self._compiled, self._tensor = compiled, ov.Tensor
-        self._idle = [compiled.create_infer_request()]
-        # The method under the Python wrapper, whose dispatch takes longer than a small model does.
-        self._infer = ov._pyopenvino.InferRequest.infer
+        self._integer_checks = integer_checks
+        self._input_ports = input_ports(compiled_model, [info.name for info in inputs])
+        self._passes_raw_bytes = any(info.dtype.name in AS_BYTES for info in (*inputs, *outputs))
+        self._idle_requests = [compiled_model.create_infer_request()]
+        self._new_tensor = engine.module().Tensor
+        self._infer = engine.native_infer()
 
     def run(self, inputs: Mapping[str, NDArray[Any]]) -> list[NDArray[Any]]:
-        """Returns copies: the request reuses its own on the next call."""
-        shared, request = self._share(inputs), self._take()
-        outputs = list(self._infer(request, shared, False, True).values())
-        if self._as_bytes or len(outputs) != len(self._outputs):  # Outputs that are one tensor share a key.
-            outputs = [np.array(self._output(request, port)) for port in range(len(self._outputs))]
-        self._idle.append(request)  # One that failed is not used again.
+        """Return the model's outputs. They are copies, since a request reuses its own memory on the next call."""
+        tensors = self._input_tensors(inputs)
+        request = self._take_request()
+        outputs = list(self._infer(request, tensors, _COPY_MEMORY, _DECODE_TEXT).values())
+        # The engine returns a dict, in which two outputs that are the same tensor share one key.
+        if self._passes_raw_bytes or len(outputs) != len(self._outputs):
+            outputs = [np.array(self._output_array(request, port)) for port in range(len(self._outputs))]
+        self._idle_requests.append(request)
         return outputs
 
-    def run_into(self, inputs: Mapping[str, ui.Buffer], bound: Mapping[str, ui.Buffer]) -> None:
-        shared = self._share({name: _on_host(buffer).array for name, buffer in inputs.items()})
-        outputs = [(i, _on_host(bound[info.name])) for i, info in enumerate(self._outputs) if info.name in bound]
-        request = self._take()
-        own = {}
-        for port, buffer in outputs:
-            shape = self._compiled.output(port).get_partial_shape()
-            # Given a shape that depends on the run, it would resize the tensor and leave the array behind.
-            if buffer.array.size and not self._as_bytes and shape.is_static and tuple(shape.to_shape()) == buffer.shape:
-                own[port] = request.get_output_tensor(port)
-                request.set_output_tensor(port, self._tensor(buffer.array, True))
-        self._infer(request, shared, True, True)
-        for port, buffer in outputs:
-            if port in own:
-                request.set_output_tensor(port, own[port])
-            else:
-                buffer.write(self._output(request, port))
-        self._idle.append(request)
+    def run_into(self, inputs: Mapping[str, ui.Buffer], outputs: Mapping[str, ui.Buffer]) -> None:
+        """Fill the output buffers. The engine writes straight into those that it can, and the rest get a copy."""
+        tensors = self._input_tensors({name: _as_host_buffer(buffer).array for name, buffer in inputs.items()})
+        buffers = {
+            port: _as_host_buffer(outputs[info.name]) for port, info in enumerate(self._outputs) if info.name in outputs
+        }
+        request = self._take_request()
+        displaced_tensors = {}
+        for port, buffer in buffers.items():
+            if self._can_write_directly(port, buffer):
+                displaced_tensors[port] = request.get_output_tensor(port)
+                request.set_output_tensor(port, self._new_tensor(buffer.array, _SHARE_MEMORY))
 
-    def _output(self, request: Any, port: int) -> NDArray[Any]:
-        tensor, dtype = request.get_output_tensor(port), self._outputs[port].dtype
+        self._infer(request, tensors, _SHARE_MEMORY, _DECODE_TEXT)
+
+        for port, buffer in buffers.items():
+            if port in displaced_tensors:  # The next call must not write to this caller's memory.
+                request.set_output_tensor(port, displaced_tensors[port])
+            else:
+                buffer.write(self._output_array(request, port))
+        self._idle_requests.append(request)
+
+    def _can_write_directly(self, port: int, buffer: ui.HostBuffer) -> bool:
+        if self._passes_raw_bytes or not buffer.array.size:
+            return False
+        # If the shape depended on the run, the engine would resize its tensor and leave the buffer's array behind.
+        shape = self._compiled_model.output(port).get_partial_shape()
+        return bool(shape.is_static) and tuple(shape.to_shape()) == buffer.shape
+
+    def _take_request(self) -> Any:
+        try:
+            return self._idle_requests.pop()
+        except IndexError:
+            return self._compiled_model.create_infer_request()
+
+    def _input_tensors(self, inputs: Mapping[str, NDArray[Any]]) -> dict[int, Any]:
+        """Return the engine's tensors for the inputs, by port."""
+        if self._integer_checks:
+            inputs = apply_checks(self._integer_checks, inputs)
+        tensors = {}
+        for name, port in self._input_ports.items():
+            array = inputs[name]
+            if self._passes_raw_bytes and array.dtype.name in AS_BYTES:
+                tensors[port] = _packed_tensor(array)
+            else:
+                # The engine writes to no input, yet it shares only C-ordered arrays that it could write to.
+                shareable = array if array.flags.carray else array.copy()
+                tensors[port] = self._new_tensor(shareable, _SHARE_MEMORY)
+        return tensors
+
+    def _output_array(self, request: Any, port: int) -> NDArray[Any]:
+        """Return an output of the request's last call. It may be a view of the request's memory."""
+        tensor = request.get_output_tensor(port)
+        dtype = self._outputs[port].dtype
         if dtype.name in AS_BYTES:
             return unpack(tensor.data.tobytes(), dtype, list(tensor.shape))
         return tensor.data  # type: ignore[no-any-return]
 
-    def _take(self) -> Any:
-        try:
-            return self._idle.pop()
-        except IndexError:
-            return self._compiled.create_infer_request()
 
-    def _share(self, inputs: Mapping[str, NDArray[Any]]) -> dict[int, Any]:
-        """By port. It writes to no input, but shares only C-ordered arrays that it could write to."""
-        if self._guards:
-            inputs = {**inputs, **{guard.name: guard(inputs[guard.name]) for guard in self._guards}}
-        shared = {}
-        for name, port in self._ports.items():
-            array = inputs[name]
-            if self._as_bytes and array.dtype.name in AS_BYTES:
-                ov = engine.module()
-                shared[port] = self._tensor(getattr(ov.Type, AS_BYTES[array.dtype.name]), ov.Shape(array.shape))
-                shared[port].data.reshape(-1).view(np.uint8)[:] = pack(array)
-            else:
-                shared[port] = self._tensor(array if array.flags.carray else array.copy(), True)
-        return shared
+def input_ports(compiled_model: Any, names: Sequence[str]) -> dict[str, int]:
+    """Return the port of each of the model's inputs that the engine has kept. `names` has them all, in order.
 
-
-def ports_of(compiled: Any, names: Sequence[str]) -> dict[str, int]:
-    """It drops an input that no node reads, and renames one that only an Identity or a Dropout reads."""
-    if len(compiled.inputs) == len(names):
-        return {name: index for index, name in enumerate(names)}
+    The engine drops an input that no node reads, and renames one that only an Identity or a Dropout reads. So ports
+    go by position where none was dropped, and else by whichever of its names each port still has.
+    """
+    if len(compiled_model.inputs) == len(names):
+        return {name: port for port, name in enumerate(names)}
     ports = {}
-    for index, port in enumerate(compiled.inputs):
-        known = {*port.get_names(), port.get_node().get_friendly_name()}.intersection(names)
-        if len(known) != 1:
-            raise ui.UnsupportedError(f"it has lost the name of its input {index}")
-        ports[known.pop()] = index
+    for port, engine_input in enumerate(compiled_model.inputs):
+        engine_names = {*engine_input.get_names(), engine_input.get_node().get_friendly_name()}
+        matching_names = engine_names.intersection(names)
+        if len(matching_names) != 1:
+            raise ui.UnsupportedError(f"it has lost the name of its input {port}")
+        ports[matching_names.pop()] = port
     return ports
 
 
-def _on_host(buffer: ui.Buffer) -> ui.HostBuffer:
+def _packed_tensor(array: NDArray[Any]) -> Any:
+    """Return a tensor with a copy of an array whose type is passed as raw memory."""
+    ov = engine.module()
+    tensor = ov.Tensor(getattr(ov.Type, AS_BYTES[array.dtype.name]), ov.Shape(array.shape))
+    tensor.data.reshape(-1).view(np.uint8)[:] = pack(array)
+    return tensor
+
+
+def _as_host_buffer(buffer: ui.Buffer) -> ui.HostBuffer:
     if not isinstance(buffer, ui.HostBuffer):
         raise ui.InputError(f"a {type(buffer).__name__} belongs to another backend. Allocate it from this runtime.")
     return buffer

@@ -1,55 +1,187 @@
-"""Where OpenVINO is known to give a wrong answer without a word, or to crash."""
+"""These rules list the nodes on which OpenVINO is known to give a wrong answer without an error, or to crash.
+
+A node that matches a rule is repaired if the rule's `repair` can do it, else warned about if the rule says `warn`,
+and else refused. In a rule's reason, "it" is the engine. The rules are at the end, after the tests that they use.
+"""
 
 import math
 
 import ultra_infer as ui
 from ultra_infer.graph import SATURATION, Node, computing_in, expand
 from ultra_infer_openvino import repairs
-from ultra_infer_openvino.integers import MULTIPLIES, NARROWED, THROUGH_FLOATS, holds_more_than, is_data
+from ultra_infer_openvino.integers import (
+    COMPUTED_IN_FLOAT32,
+    EXACT_IN_FLOAT32,
+    MULTIPLICATIONS,
+    NARROWED_DTYPES,
+    computes_on_data,
+    stores_integer_above,
+)
 
 REVIEWED_OPSET = 29
-"""It reads any operator as the newest version that it knows, so a later set is lowered to this one."""
+"""The newest operator set that these rules cover.
 
-_SHORT = dict.fromkeys(("int8", "uint8", "int16", "uint16"), "int32")
+The engine reads any operator as the newest version that it knows, so a graph in a later set is lowered to this one.
+"""
+
+_INT32_MAX = 2**31 - 1
+_HALF_OF_INT32_RANGE = 2**30
+
+_WIDER_TYPES = {"int8": "int32", "uint8": "int32", "int16": "int32", "uint16": "int32"}
+"""For each short integer, the type in which its arithmetic does not saturate."""
+
+# The positions of inputs.
+_ATTENTION_PAST_KEY = 4
+_LSTM_PEEPHOLES = 7
+_RESIZE_SIZES = 3
+_ZERO_POINT = 2
+_DFT_AXIS = 2
+
+_UNIQUE_OUTPUT_COUNT = 4
 
 
-def _has_empty_window(node: Node) -> bool:
-    """Whether `ceil_mode` can make a last window that starts past the input."""
+# Tests for the rules on numbers
+
+
+def _reads_floats(node: Node) -> bool:
+    return "float" in (node.dtype() or "")
+
+
+def _reads_or_writes_float64(node: Node) -> bool:
+    return "float64" in (node.dtype(), node.output_dtype())
+
+
+def _product_may_be_inexact(node: Node) -> bool:
+    is_narrowed = node.dtype() in NARROWED_DTYPES
+    is_int32_through_float32 = node.dtype() == "int32" and node.op_type in COMPUTED_IN_FLOAT32
+    return (is_narrowed or is_int32_through_float32) and computes_on_data(node)
+
+
+def _casts_float_data_to_wide_integer(node: Node) -> bool:
+    if node.output_dtype() not in NARROWED_DTYPES:
+        return False
+    return node.dtype() in ("float32", "float64", "bfloat16") and computes_on_data(node)
+
+
+def _casts_float_to_4_bit_integer(node: Node) -> bool:
+    return node.output_dtype() in ("int4", "uint4") and _reads_floats(node)
+
+
+def _casts_to_float8_with_saturation(node: Node) -> bool:
+    return node.output_dtype() in ("float8_e4m3fn", "float8_e5m2") and bool(node.attribute("saturate", 1))
+
+
+def _casts_like_float8_or_wide_integer(node: Node) -> bool:
+    target_type = node.dtype(1) or ""
+    return target_type.startswith("float8") or target_type in NARROWED_DTYPES
+
+
+def _may_shift_signed_integer_too_far(node: Node) -> bool:
+    if not (node.dtype() or "").startswith("int"):
+        return False
+    amounts = node.constant(1)
+    if amounts is None:
+        return True
+    computed_bits = min(8 * amounts.itemsize, 32)
+    is_safe = (amounts >= 0) & (amounts < computed_bits - 1)
+    return not is_safe.all()
+
+
+def _may_have_odd_zero_point(node: Node) -> bool:
+    if not node.input(_ZERO_POINT) or "int" not in (node.dtype(_ZERO_POINT) or ""):
+        return False
+    zero_point = node.constant(_ZERO_POINT)
+    return zero_point is None or bool((zero_point.astype(int) % 2).any())
+
+
+# Tests for the rules on attributes and inputs that the engine ignores
+
+
+def _has_attention_window(node: Node) -> bool:
+    return any(node.attribute(name, -1) >= 0 for name in ("left_window_size", "right_window_size"))
+
+
+def _was_redefined_in_opset_29(node: Node) -> bool:
+    return node.schema is not None and node.schema.since_version >= 29
+
+
+def _keeps_aspect_ratio(node: Node) -> bool:
+    """The policy applies only to a Resize that is given sizes, and not scales."""
+    return node.attribute("keep_aspect_ratio_policy", "stretch") != "stretch" and bool(node.input(_RESIZE_SIZES))
+
+
+def _is_unsorted_and_omits_an_output(node: Node) -> bool:
+    has_every_output = all(node.output(index) for index in range(_UNIQUE_OUTPUT_COUNT))
+    return not node.attribute("sorted") and not has_every_output
+
+
+def _is_one_sided_or_has_computed_axis(node: Node) -> bool:
+    if node.attribute("onesided"):
+        return True
+    return bool(node.input(_DFT_AXIS)) and node.constant(_DFT_AXIS) is None
+
+
+# Tests for the rules on shapes and ties
+
+
+def _may_have_window_outside_input(node: Node) -> bool:
+    """Return whether a pool's `ceil_mode` can add a last window that starts past the end of the input."""
     if not node.attribute("ceil_mode", 0) or node.attribute("auto_pad", "NOTSET") != "NOTSET":
         return False
     kernel = node.attribute("kernel_shape", ())
-    strides, dilations = (node.attribute(name, [1] * len(kernel)) for name in ("strides", "dilations"))
-    pads, sizes = node.attribute("pads", [0] * 2 * len(kernel)), (node.shape() or ())[2:] or [-1] * len(kernel)
-    axes = zip(sizes, kernel, strides, dilations, pads, pads[len(kernel) :], strict=False)
-    for size, width, stride, dilation, before, after in axes:
-        span = (width - 1) * dilation + 1
-        for length in [size] if size >= 0 else range(span, span + stride):
-            if math.ceil((length + before + after - span) / stride) * stride >= length + before:
+    rank = len(kernel)
+    strides = node.attribute("strides", [1] * rank)
+    dilations = node.attribute("dilations", [1] * rank)
+    pads = node.attribute("pads", [0] * (2 * rank))
+    input_shape = node.shape() or ()
+    sizes = input_shape[2:] or [-1] * rank  # The first two axes are the batch and the channels.
+
+    axes = zip(sizes, kernel, strides, dilations, pads[:rank], pads[rank:], strict=False)
+    for size, width, stride, dilation, pad_before, pad_after in axes:
+        window = (width - 1) * dilation + 1
+        # For a dynamic axis, one length for each remainder of the stride stands for all lengths.
+        lengths = [size] if size >= 0 else range(window, window + stride)
+        for length in lengths:
+            last_start = math.ceil((pad_before + length + pad_after - window) / stride) * stride
+            if last_start >= pad_before + length:
                 return True
     return False
 
 
-def _may_crop(node: Node) -> bool:
+def _counts_padding_in_overhanging_dilated_window(node: Node) -> bool:
+    if not node.attribute("ceil_mode", 0) or not node.attribute("count_include_pad"):
+        return False
+    return any(dilation > 1 for dilation in node.attribute("dilations", ()))
+
+
+def _has_computed_repeats(node: Node) -> bool:
+    """Only the oldest version of Tile has a third input, and its second means something else."""
+    return bool(node.input(1)) and not node.input(2) and node.constant(1) is None
+
+
+def _may_both_pad_and_crop(node: Node) -> bool:
     if node.attribute("mode") != "constant" or not node.input(1):
         return False
     pads = node.constant(1)
     return pads is None or bool((pads < 0).any() and (pads > 0).any())
 
 
-def _may_have_odd_zero_point(node: Node) -> bool:
-    if not node.input(2) or "int" not in (node.dtype(2) or ""):
+def _has_always_empty_operand(node: Node) -> bool:
+    """The operand that matters is the data of Expand, and the indices of Gather."""
+    position = 1 if node.op_type == "Gather" else 0
+    return 0 in (node.shape(position) or ())
+
+
+def _reads_stored_empty_vector(node: Node) -> bool:
+    if not node.stored_type(0):
         return False
-    zero = node.constant(2)
-    return zero is None or bool((zero.astype(int) % 2).any())
+    values = node.constant(0)
+    return values is not None and values.shape == (0,)
 
 
-def _shifts_too_far(node: Node) -> bool:
-    amounts = node.constant(1)
-    return amounts is None or not ((amounts >= 0) & (amounts < min(8 * amounts.itemsize, 32) - 1)).all()
-
-
-def _has_new_version(node: Node, version: int) -> bool:
-    return node.schema is not None and node.schema.since_version >= version
+def _uses_indices(node: Node) -> bool:
+    """The order of equal values shows only in the indices, which are the second output of TopK."""
+    return bool(node.consumers(1)) or node.is_result(1)
 
 
 DEFECTS = (
@@ -58,75 +190,71 @@ DEFECTS = (
     ui.Defect(
         "*",
         "it computes float64 as float32",
-        when=lambda node: "float64" in (node.dtype(), node.output_dtype()),
+        when=_reads_or_writes_float64,
         warn=True,
     ),
     ui.Defect(
         "*",
         "it computes integers in 32 bits, and a stored value does not fit",
-        when=holds_more_than(2**31 - 1, NARROWED),
+        when=stores_integer_above(_INT32_MAX, NARROWED_DTYPES),
     ),
     ui.Defect(
         "Add Sub Sum",
         "it adds integers in 32 bits, and a stored value is near that limit",
-        when=holds_more_than(2**30, NARROWED),
+        when=stores_integer_above(_HALF_OF_INT32_RANGE, NARROWED_DTYPES),
         warn=True,
     ),
     ui.Defect(
-        " ".join(sorted(THROUGH_FLOATS - {"Clip"})),
+        " ".join(sorted(COMPUTED_IN_FLOAT32 - {"Clip"})),
         "it computes this on integers as float32, and a stored value is past 2**24",
-        when=holds_more_than(2**24, (*NARROWED, "int32")),
+        when=stores_integer_above(EXACT_IN_FLOAT32, (*NARROWED_DTYPES, "int32")),
         warn=True,
     ),
     ui.Defect(
-        " ".join(MULTIPLIES),
+        " ".join(MULTIPLICATIONS),
         "it computes integers in 32 bits or as float32, and a product can outgrow that",
-        when=lambda node: (
-            (node.dtype() in NARROWED or (node.dtype() == "int32" and node.op_type != "Mul")) and is_data(node)
-        ),
+        when=_product_may_be_inexact,
         warn=True,
     ),
     ui.Defect(
         "Cast",
         "it computes integers in 32 bits, and a float can be larger",
-        when=lambda node: (
-            node.output_dtype() in NARROWED and node.dtype() in ("float32", "float64", "bfloat16") and is_data(node)
-        ),
+        when=_casts_float_data_to_wide_integer,
         warn=True,
     ),
     ui.Defect(
         "Add Sub Mul",
         "its short integers saturate, where other engines wrap around",
-        when=lambda node: node.dtype() in _SHORT,
-        repair=computing_in(**_SHORT),
+        when=lambda node: node.dtype() in _WIDER_TYPES,
+        repair=computing_in(**_WIDER_TYPES),
     ),
     ui.Defect(
         "BitShift",
         "it mishandles negative and oversized shifts of signed integers",
-        when=lambda node: (node.dtype() or "").startswith("int") and _shifts_too_far(node),
+        when=_may_shift_signed_integer_too_far,
     ),
     ui.Defect(
         "BitShift",
         "it shifts in at most 32 bits, and saturates where bits should be dropped",
-        when=lambda node: node.attribute("direction") == "LEFT" and is_data(node),
+        when=lambda node: node.attribute("direction") == "LEFT" and computes_on_data(node),
         warn=True,
     ),
     ui.Defect(
         "CastLike",
         "it hides a Cast from the rules for that operator",
-        when=lambda node: (node.dtype(1) or "").startswith("float8") or node.dtype(1) in NARROWED,
+        when=_casts_like_float8_or_wide_integer,
         repair=expand,
     ),
     ui.Defect(
         "Cast",
         "it does not saturate 8-bit floats",
-        when=lambda node: node.output_dtype() in ("float8_e4m3fn", "float8_e5m2") and node.attribute("saturate", 1),
-        repair=repairs.saturate_first,
+        when=_casts_to_float8_with_saturation,
+        repair=repairs.saturate_before_cast,
     ),
     ui.Defect(
         "Cast CastLike",
         "it wraps around a float that is out of range, which ONNX leaves undefined and its reference may make zero",
-        when=lambda node: node.output_dtype() in ("int4", "uint4") and "float" in (node.dtype() or ""),
+        when=_casts_float_to_4_bit_integer,
         warn=True,
     ),
     ui.Defect("Cast", "it ignores round_mode", when=lambda node: node.output_dtype() == "float8_e8m0fnu"),
@@ -134,43 +262,43 @@ DEFECTS = (
         "QuantizeLinear",
         "it adds the zero point before it rounds, so a value halfway between two steps can go the other way",
         when=_may_have_odd_zero_point,
-        repair=repairs.round_first,
+        repair=repairs.round_before_quantising,
         warn=True,
     ),
     ui.Defect("DynamicQuantizeLinear", "it rounds ties the other way, and can give a scale of zero", warn=True),
     ui.Defect(
         "Greater GreaterOrEqual",
         "it takes NaN to be greater than any number",
-        when=lambda node: "float" in (node.dtype() or ""),
-        repair=repairs.compare_reversed,
+        when=_reads_floats,
+        repair=repairs.compare_with_less,
     ),
     ui.Defect(
         "ReduceMax ReduceMin",
         "it gives the largest float in place of infinity",
         when=lambda node: node.dtype() in ("float16", "float32", "bfloat16"),
-        repair=repairs.keep_infinity,
+        repair=repairs.restore_infinity,
     ),
     # Attributes and inputs that it ignores
     ui.Defect(
         "Attention",
         "it ignores the window",
-        when=lambda node: max(node.attribute(f"{side}_window_size", -1) for side in ("left", "right")) >= 0,
+        when=_has_attention_window,
         repair=expand,
     ),
     ui.Defect(
         "Attention",
         "it misplaces the causal mask after past keys",
-        when=lambda node: node.attribute("is_causal") and node.input(4),
+        when=lambda node: node.attribute("is_causal") and node.input(_ATTENTION_PAST_KEY),
         repair=expand,
     ),
     ui.Defect(
         "HammingWindow MeanVarianceNormalization",
         "it keeps the constants of the operator's earlier version",
-        when=lambda node: _has_new_version(node, 29),
+        when=_was_redefined_in_opset_29,
         repair=expand,
     ),
     ui.Defect("SpaceToDepth", "it ignores the mode", when=lambda node: node.attribute("mode") == "CRD", repair=expand),
-    ui.Defect("LSTM", "it ignores peepholes", when=lambda node: node.input(7)),
+    ui.Defect("LSTM", "it ignores peepholes", when=lambda node: node.input(_LSTM_PEEPHOLES)),
     ui.Defect(
         "Resize",
         "it ignores antialias",
@@ -184,53 +312,53 @@ DEFECTS = (
     ui.Defect(
         "Resize",
         "it ignores keep_aspect_ratio_policy",
-        when=lambda node: node.attribute("keep_aspect_ratio_policy", "stretch") != "stretch" and node.input(3),
+        when=_keeps_aspect_ratio,
     ),
     ui.Defect("RoiAlign", "its max mode interpolates first", when=lambda node: node.attribute("mode") == "max"),
     ui.Defect(
         "Unique",
         "it sorts the values when they are the only output",
-        when=lambda node: not node.attribute("sorted") and not all(map(node.output, range(4))),
+        when=_is_unsorted_and_omits_an_output,
     ),
     ui.Defect(
         "DFT",
         "it gives one-sided results the wrong shape, and ignores an axis that is not stored",
-        when=lambda node: node.attribute("onesided") or (node.input(2) and node.constant(2) is None),
+        when=_is_one_sided_or_has_computed_axis,
     ),
     ui.Defect("DFT", "its transform loses about two digits", warn=True),
     # Shapes
-    ui.Defect("MaxPool", "it keeps a last window that lies wholly outside the input", when=_has_empty_window),
+    ui.Defect(
+        "MaxPool", "it keeps a last window that lies wholly outside the input", when=_may_have_window_outside_input
+    ),
     ui.Defect(
         "AveragePool",
         "it divides by the wrong count where a dilated window overhangs the padding",
-        when=lambda node: (
-            node.attribute("ceil_mode", 0)
-            and node.attribute("count_include_pad")
-            and max(node.attribute("dilations", [1])) > 1
-        ),
+        when=_counts_padding_in_overhanging_dilated_window,
     ),
     ui.Defect(
         "Tile",
         "it can leave the result unwritten when the repeats are not stored",
-        when=lambda node: node.input(1) and not node.input(2) and node.constant(1) is None,
+        when=_has_computed_repeats,
         repair=repairs.tile_by_broadcast,
     ),
-    ui.Defect("Pad", "it crashes on cropping more than an axis has", when=_may_crop, repair=repairs.pad_then_crop),
+    ui.Defect(
+        "Pad", "it crashes on cropping more than an axis has", when=_may_both_pad_and_crop, repair=repairs.pad_then_crop
+    ),
     ui.Defect(
         "Expand Gather",
         "it crashes on a tensor that is always empty",
-        when=lambda node: 0 in (node.shape(int(node.op_type == "Gather")) or ()),
+        when=_has_always_empty_operand,
     ),
     ui.Defect(
         "Shape Unsqueeze",
         "it reads a stored empty vector as a scalar",
-        when=lambda node: node.stored_type(0) and (stored := node.constant(0)) is not None and stored.shape == (0,),
+        when=_reads_stored_empty_vector,
     ),
     # Ties
     ui.Defect(
         "TopK",
         "it gives equal values in another order",
-        when=lambda node: node.consumers(1) or node.is_result(1),
+        when=_uses_indices,
         warn=True,
     ),
     ui.Defect("NonMaxSuppression", "it drops a box whose overlap equals the threshold", warn=True),

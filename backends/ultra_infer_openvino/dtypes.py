@@ -1,4 +1,4 @@
-"""The types that can go in and out: NumPy's name for each, and OpenVINO's."""
+"""These tables list the types that a model's inputs and outputs may have. Each maps NumPy's name to OpenVINO's."""
 
 NATIVE = {
     "bool": "boolean",
@@ -14,6 +14,7 @@ NATIVE = {
     "uint32": "u32",
     "uint64": "u64",
 }
+"""The engine takes and returns these as NumPy arrays."""
 
 AS_BYTES = {
     "bfloat16": "bf16",
@@ -24,7 +25,9 @@ AS_BYTES = {
     "int4": "i4",
     "uint4": "u4",
 }
-"""OpenVINO shows these under another NumPy type, so they are passed as raw memory."""
+"""The engine shows these under another NumPy type, so they are passed as raw memory."""
+
 DTYPES = NATIVE | AS_BYTES
 
 PRECISIONS = {"fp32": "f32", "fp16": "f16", "bf16": "bf16"}
+"""OpenVINO's type for each float precision that an option can ask for."""

@@ -1,4 +1,4 @@
-"""Finding OpenVINO and its devices."""
+"""This module imports OpenVINO, finds its devices, and keeps a forked process from using it."""
 
 import ctypes
 import functools
@@ -9,81 +9,110 @@ from typing import Any
 import ultra_infer as ui
 from ultra_infer_openvino.dtypes import DTYPES, PRECISIONS
 
-_RANKS = {"cpu": 20, "gpu": 30, "npu": 20}
-_FORKED = (
+_RANK_BY_DEVICE_KIND = {"cpu": 20, "gpu": 30, "npu": 20}
+"""Automatic selection tries the backend with the lowest rank first."""
+
+_FORKED_MESSAGE = (
     "this process was forked from one that had used OpenVINO, which then hangs. "
     "Start it with multiprocessing's 'spawn' method."
 )
 
 
 @dataclass
-class _Process:
-    has_threads: bool = False
-    inherited_threads: bool = False
+class _ThreadPoolStatus:
+    """What is known of the engine's thread pools, whose threads do not survive a fork."""
+
+    started: bool = False
+    lost_in_fork: bool = False
 
 
-_process = _Process()
+_thread_pools = _ThreadPoolStatus()
 
 
 def module() -> Any:
+    """Return the `openvino` module. It is imported only here, so that this package imports without it."""
     import openvino
 
     return openvino
 
 
-@functools.cache
-def _core() -> Any:
-    return module().Core()
+def native_infer() -> Any:
+    """Return the function `infer(request, tensors, share_outputs, decode_strings)`.
+
+    It is the method under `InferRequest.infer`, whose Python dispatch takes longer than a small model does.
+    """
+    return module()._pyopenvino.InferRequest.infer
 
 
 def core() -> Any:
-    """The one Core, for loading models. That starts thread pools, which live as long as the process."""
-    _process.has_threads = True
-    return _core()
+    """Return the process's `Core`, for loading models. That starts thread pools, which last as long as the process."""
+    _thread_pools.started = True
+    return _shared_core()
 
 
 def device_name(kind: str, index: int) -> str:
-    return _devices(kind)[index]
-
-
-def _devices(kind: str) -> list[str]:
-    return [name for name in _available() if name.startswith(kind.upper())]
-
-
-@functools.cache
-def _available() -> list[str]:
-    return list(_core().available_devices)
+    """Return OpenVINO's name for a device, such as "GPU.1" for the second of the kind "gpu"."""
+    return _device_names(kind)[index]
 
 
 def probe() -> ui.Probe:
-    return ui.Probe(missing=dict.fromkeys(_RANKS, _FORKED)) if _process.inherited_threads else _probe()
+    """Return the engine's version and devices, and for each missing device the reason and the remedy."""
+    if _thread_pools.lost_in_fork:
+        return _no_devices(_FORKED_MESSAGE)
+    return _probe_devices()
 
 
 @functools.cache
-def _probe() -> ui.Probe:
+def _shared_core() -> Any:
+    return module().Core()
+
+
+@functools.cache
+def _all_device_names() -> list[str]:
+    return list(_shared_core().available_devices)
+
+
+def _device_names(kind: str) -> list[str]:
+    return [name for name in _all_device_names() if name.startswith(kind.upper())]
+
+
+def _no_devices(reason: str) -> ui.Probe:
+    return ui.Probe(missing=dict.fromkeys(_RANK_BY_DEVICE_KIND, reason))
+
+
+@functools.cache
+def _probe_devices() -> ui.Probe:
     try:
-        version = module().__version__.partition("-")[0]
+        version, _, _build = module().__version__.partition("-")
     except ImportError as error:
-        reason = f"openvino does not import ({error}). Run: pip install openvino"
-        return ui.Probe(missing=dict.fromkeys(_RANKS, reason))
-    devices, missing = {}, {}
-    for kind, rank in _RANKS.items():
-        if names := _devices(kind):
-            abilities = _core().get_property(names[0], "OPTIMIZATION_CAPABILITIES")
-            precisions = [name for name in PRECISIONS if name.upper() in abilities]
-            precisions += ["int8", "int4"] if "INT8" in abilities else []
-            hardware = ", ".join(_core().get_property(name, "FULL_DEVICE_NAME").strip() for name in names)
-            devices[kind] = ui.DeviceSupport(tuple(precisions), tuple(DTYPES), rank, len(names), hardware)
+        return _no_devices(f"openvino does not import ({error}). Run: pip install openvino")
+    devices = {}
+    missing = {}
+    for kind, rank in _RANK_BY_DEVICE_KIND.items():
+        names = _device_names(kind)
+        if names:
+            devices[kind] = _device_support(names, rank)
         else:
             missing[kind] = f"OpenVINO finds no Intel {kind.upper()}. If there is one, install its driver."
     return ui.Probe(version, devices, missing)
 
 
-def _after_fork() -> None:
-    if _process.has_threads:
-        _process.inherited_threads = True
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(_core()))  # Its destructor would wait for those threads.
+def _device_support(names: list[str], rank: int) -> ui.DeviceSupport:
+    """Describe the devices of one kind. The precisions are those of the first."""
+    capabilities = _shared_core().get_property(names[0], "OPTIMIZATION_CAPABILITIES")
+    precisions = [precision for precision in PRECISIONS if precision.upper() in capabilities]
+    if "INT8" in capabilities:
+        precisions += ["int8", "int4"]
+    hardware = ", ".join(_shared_core().get_property(name, "FULL_DEVICE_NAME").strip() for name in names)
+    return ui.DeviceSupport(tuple(precisions), tuple(DTYPES), rank=rank, count=len(names), hardware=hardware)
+
+
+def _after_fork_in_child() -> None:
+    if _thread_pools.started:
+        _thread_pools.lost_in_fork = True
+        # The Core is leaked on purpose: its destructor would wait for threads that this process does not have.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(_shared_core()))
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+    os.register_at_fork(after_in_child=_after_fork_in_child)

@@ -1,4 +1,8 @@
-"""A decoder in the form that OpenVINO's CPU plugin fuses: its keys and values become variables inside the model."""
+"""This module rewrites a decoder into the form whose attention OpenVINO's CPU plugin fuses.
+
+In that form the KV cache is not passed in and out, but kept in variables inside the model. The rewrite has two
+stages: `find_fusable_decoder` works on the ONNX graph, and `make_stateful` on the OpenVINO model that is read from it.
+"""
 
 from dataclasses import dataclass
 from typing import Any
@@ -10,86 +14,143 @@ import ultra_infer as ui
 from ultra_infer.graph import cached_attention, nodes_of, pruned
 from ultra_infer_openvino import engine
 
-BEAMS = "beam_index"
+BEAM_INDEX = "beam_index"
+"""The name of a stateful model's last input. For each row of the batch, it says which row of the cache that extends."""
+
+# A cache tensor has the shape [batch, heads, positions, head size].
+_HEADS_AXIS, _HEAD_SIZE_AXIS = 1, 3
+
+# The positions of the inputs of OpenVINO's ScaledDotProductAttention.
+_QUERY, _KEY, _VALUE, _MASK = range(4)
 
 
 @dataclass(frozen=True)
-class Stateful:
-    """The graph with the keys' positions as an input, through which a state hides what it has forgotten."""
+class FusableDecoder:
+    """A decoder that takes the position of every key as an input, where it used to compute them.
+
+    Variables can only grow, so a state forgets a key by giving it a position that no query can see.
+    """
 
     graph: ui.Graph
     spec: ui.StateSpec
     key_positions: str
+    """The name of that input, whose shape is [batch, past + new]."""
 
 
-def find_decoder(graph: ui.Graph) -> Stateful | None:
-    """None unless all of the graph's state is in attention of the form that is known."""
-    if (spec := ui.StateSpec.from_metadata(graph.metadata)) is None:
+def find_fusable_decoder(graph: ui.Graph) -> FusableDecoder | None:
+    """Return the graph as a `FusableDecoder`, or None unless all of its state is in attention of the known form."""
+    spec = ui.StateSpec.from_metadata(graph.metadata)
+    if spec is None:
         return None
-    found = [one for node in nodes_of(graph) if (one := cached_attention(node, spec))]
-    names = {one.key_positions for one in found}
-    if 2 * len(found) != len(spec.tensors) or len(names) != 1:
+    matches = (cached_attention(node, spec) for node in nodes_of(graph))
+    layers = [attention for attention in matches if attention is not None]
+    key_position_names = {attention.key_positions for attention in layers}
+    covers_all_state = 2 * len(layers) == len(spec.tensors)  # A layer has two state tensors: its keys and its values.
+    if not covers_all_state or len(key_position_names) != 1:
         return None
-    model, name = graph.copy_model(), names.pop()
-    model.graph.node.remove(next(node for node in model.graph.node if name in node.output))
-    model.graph.input.append(onnx.helper.make_tensor_value_info(name, onnx.TensorProto.INT64, ["batch", "total"]))
-    return Stateful(pruned(graph.with_model(model)), spec, name)
+
+    key_positions = key_position_names.pop()
+    model = graph.copy_model()
+    producer = next(node for node in model.graph.node if key_positions in node.output)
+    model.graph.node.remove(producer)
+    new_input = onnx.helper.make_tensor_value_info(key_positions, onnx.TensorProto.INT64, ["batch", "total"])
+    model.graph.input.append(new_input)
+    return FusableDecoder(pruned(graph.with_model(model)), spec, key_positions)
 
 
 def make_stateful(model: Any, spec: ui.StateSpec) -> Any:
-    """Its inputs lose the pasts and gain BEAMS, at the end. Its outputs lose the presents."""
+    """Return the OpenVINO model with a variable in place of each past input and present output.
+
+    The other inputs and outputs keep their order, and `BEAM_INDEX` is added as the last input.
+    """
     ov = engine.module()
-    ops = ov.opset13
-    beams = ops.parameter([-1], np.int32, name=BEAMS)
-    beams.output(0).set_names({BEAMS})
-    batch = ops.shape_of(beams)
-    pasts, presents, sinks = [], [], []
+    beam_index = ov.opset13.parameter([-1], np.int32, name=BEAM_INDEX)
+    beam_index.output(0).set_names({BEAM_INDEX})
+    batch_size = ov.opset13.shape_of(beam_index)
+
+    pasts = []
+    presents = []
+    assignments = []
     for tensor in spec.tensors:
-        pasts.append(past := model.input(tensor.input).get_node())
-        presents.append(present := model.output(tensor.output).get_node())
-        info = ov.op.util.VariableInfo()
-        info.data_shape, info.data_type, info.variable_id = (
-            past.get_partial_shape(),
-            past.get_element_type(),
-            tensor.input,
-        )
-        variable = ov.op.util.Variable(info)
-        heads, size = (info.data_shape[axis].get_length() for axis in (1, 3))
-        empty = ops.broadcast(np.float32(0), ops.concat([batch, np.array([heads, 0, size], np.int64)], 0))
-        read = ops.gather(ops.read_value(empty, variable), beams, np.int64(0))
-        for user in past.output(0).get_target_inputs():
-            user.replace_source_output(read.output(0))
-        sinks.append(ops.assign(present.input_value(0).get_node(), variable))
-    masks: dict[Any, Any] = {}
+        past = model.input(tensor.input).get_node()
+        present = model.output(tensor.output).get_node()
+        variable = _variable_like(past, tensor.input)
+        _read_from_variable(past, variable, beam_index, batch_size)
+        assignments.append(ov.opset13.assign(present.input_value(0).get_node(), variable))
+        pasts.append(past)
+        presents.append(present)
+
+    additive_masks: dict[Any, Any] = {}
     for node in model.get_ops():
         if node.get_type_name() == "ScaledDotProductAttention":
-            _share_heads(node)
-            _add_mask(node, masks)
+            _repeat_heads_by_broadcast(node)
+            _remove_nan_filter(node)
+            _use_additive_mask(node, additive_masks)
+
     results = [result for result in model.get_results() if result not in presents]
-    return ov.Model(results, sinks, [*(one for one in model.get_parameters() if one not in pasts), beams])
+    parameters = [parameter for parameter in model.get_parameters() if parameter not in pasts]
+    return ov.Model(results, assignments, [*parameters, beam_index])
 
 
-def _add_mask(attention: Any, made: dict[Any, Any]) -> None:
-    """A mask that is added runs several times as fast as one of booleans."""
-    if (mask := attention.input_value(3)) not in made:
-        made[mask] = engine.module().opset13.select(mask, np.float32(0), np.float32(-np.inf))
-    attention.input(3).replace_source_output(made[mask].output(0))
+def _variable_like(past: Any, name: str) -> Any:
+    """Return a new variable with the shape and type of a past input."""
+    ov = engine.module()
+    info = ov.op.util.VariableInfo()
+    info.data_shape = past.get_partial_shape()
+    info.data_type = past.get_element_type()
+    info.variable_id = name
+    return ov.op.util.Variable(info)
 
 
-def _share_heads(attention: Any) -> None:
-    """The converter repeats keys and values with Tile, which the fusion does not know, and then looks for NaN."""
+def _read_from_variable(past: Any, variable: Any, beam_index: Any, batch_size: Any) -> None:
+    """Make the nodes that read a past input read the variable's rows at `beam_index`. It starts with no positions."""
     ops = engine.module().opset13
-    heads = attention.get_input_partial_shape(0)[1].get_length()
-    for index in (1, 2):
-        source = attention.input_value(index).get_node()
-        while source.get_type_name() != "Concat":
-            source = source.input_value(0).get_node()
-        own, size = (source.get_output_partial_shape(0)[axis].get_length() for axis in (1, 3))
-        if own != heads:
-            repeated = ops.multiply(ops.unsqueeze(source, np.int64(2)), np.ones((1, 1, heads // own, 1, 1), np.float32))
-            attention.input(index).replace_source_output(
-                ops.reshape(repeated, np.array([0, heads, -1, size], np.int64), True).output(0)
-            )
-    for user in attention.output(0).get_target_inputs():  # Every query sees its own key, so there is none.
-        if user.get_node().get_type_name() == "Select":
-            user.get_node().output(0).replace(attention.output(0))
+    shape = past.get_partial_shape()
+    heads = shape[_HEADS_AXIS].get_length()
+    head_size = shape[_HEAD_SIZE_AXIS].get_length()
+    empty_shape = ops.concat([batch_size, np.array([heads, 0, head_size], np.int64)], axis=0)
+    cache = ops.read_value(ops.broadcast(np.float32(0), empty_shape), variable)
+    selected_rows = ops.gather(cache, beam_index, axis=np.int64(0))
+    for reader in past.output(0).get_target_inputs():
+        reader.replace_source_output(selected_rows.output(0))
+
+
+def _repeat_heads_by_broadcast(attention: Any) -> None:
+    """Where several query heads share a key and a value, repeat those by broadcasting.
+
+    OpenVINO's ONNX converter repeats them with Tile, which its own fusion does not recognise.
+    """
+    ops = engine.module().opset13
+    query_heads = attention.get_input_partial_shape(_QUERY)[_HEADS_AXIS].get_length()
+    for position in (_KEY, _VALUE):
+        present = attention.input_value(position).get_node()
+        while present.get_type_name() != "Concat":  # The Concat joins the past and the new positions.
+            present = present.input_value(0).get_node()
+        shape = present.get_output_partial_shape(0)
+        cache_heads = shape[_HEADS_AXIS].get_length()
+        head_size = shape[_HEAD_SIZE_AXIS].get_length()
+        if cache_heads == query_heads:
+            continue
+        with_group_axis = ops.unsqueeze(present, np.int64(2))
+        group_of_ones = np.ones((1, 1, query_heads // cache_heads, 1, 1), np.float32)
+        repeated = ops.multiply(with_group_axis, group_of_ones)
+        merged = ops.reshape(repeated, np.array([0, query_heads, -1, head_size], np.int64), special_zero=True)
+        attention.input(position).replace_source_output(merged.output(0))
+
+
+def _remove_nan_filter(attention: Any) -> None:
+    """Bypass the Select with which the converter replaces NaN. Every query sees its own key, so there is no NaN."""
+    for reader in attention.output(0).get_target_inputs():
+        if reader.get_node().get_type_name() == "Select":
+            reader.get_node().output(0).replace(attention.output(0))
+
+
+def _use_additive_mask(attention: Any, additive_masks: dict[Any, Any]) -> None:
+    """Replace the boolean mask by one of 0 and -inf, which runs several times as fast.
+
+    `additive_masks` holds those that were already made, by their boolean mask, so that layers share them.
+    """
+    boolean_mask = attention.input_value(_MASK)
+    if boolean_mask not in additive_masks:
+        additive_masks[boolean_mask] = engine.module().opset13.select(boolean_mask, np.float32(0), np.float32(-np.inf))
+    attention.input(_MASK).replace_source_output(additive_masks[boolean_mask].output(0))

@@ -1,4 +1,9 @@
-"""Keys and values that stay in a request's variables. They can only be appended to, so forgetting is hiding."""
+"""This module holds a decoder's KV cache in the variables of OpenVINO's infer requests.
+
+Slots (sequences) that run together share one request, with a row each. The engine can only append to a variable, so
+keys that were truncated, and the padding of short rows, stay there and are hidden from attention by their position.
+When another set of slots is to run together, or too much is hidden, the visible keys are copied into a new request.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -7,117 +12,185 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ultra_infer_openvino import engine
-from ultra_infer_openvino.buffers import ports_of
-from ultra_infer_openvino.integers import Guard
-from ultra_infer_openvino.lowering import BEAMS, Stateful
+from ultra_infer_openvino.buffers import input_ports
+from ultra_infer_openvino.integer_checks import IntegerCheck, apply_checks
+from ultra_infer_openvino.lowering import BEAM_INDEX, FusableDecoder
 
-_HIDDEN = 2**30
-_MOST_HIDDEN = 256
-"""Each hidden key costs time at every step. Rewriting the variables costs as much as several steps."""
+_HIDDEN_POSITION = 2**30
+"""The position of a key that no query may see. It is later than any query, so the causal mask hides it."""
+
+_MAX_HIDDEN_KEYS = 256
+"""Each hidden key costs time at every step, while copying the variables costs as much as several steps."""
+
+# The engine's `infer` takes these flags by position.
+_SHARE_OUTPUTS = True
+_DECODE_TEXT = True
 
 
-class _Lane:
-    """A request, with a row for each of the sequences that last ran together."""
+class _SlotBatch:
+    """An infer request, whose variables have a row for each of the slots that last ran together in it."""
 
-    def __init__(self, request: Any, slots: Sequence[int], positions: NDArray[Any]) -> None:
-        self.request, self.slots = request, list(slots)
-        self.positions = positions
-        """[rows, keys]: of the keys in the variables, as far as is known."""
-        self.unfinished: list[int] | None = None
-        """The rows of a step that was cut short, which may have appended keys and dropped the other rows."""
+    def __init__(self, request: Any, slots: Sequence[int], key_positions: NDArray[Any]) -> None:
+        self.request = request
+        self.slots = list(slots)
+        """The slot in each row."""
+        self.key_positions = key_positions
+        """The position of each key in the variables, as of the last step that finished. Its shape is [rows, keys]."""
+        self.interrupted_rows: list[int] | None = None
+        """The rows of a step that did not finish. It may have appended keys, and dropped the other rows."""
 
-    def kept(self, slot: int, values: NDArray[Any]) -> NDArray[Any]:
+    def hide_from(self, slot: int, length: int) -> None:
+        """Hide the slot's keys at position `length` and later."""
+        positions = self.key_positions[self.slots.index(slot)]
+        positions[positions >= length] = _HIDDEN_POSITION
+
+    def visible_part(self, slot: int, variable: NDArray[Any]) -> NDArray[Any]:
+        """Return the slot's visible keys or values, as [heads, length, head size], from a variable's contents."""
         row = self.slots.index(slot)
-        place = self.unfinished.index(row) if self.unfinished and len(values) < len(self.slots) else row
-        return np.asarray(values[place].take(np.flatnonzero(self.positions[row] != _HIDDEN), 1))
+        row_in_variable = row
+        if self.interrupted_rows and len(variable) < len(self.slots):  # The step did drop the other rows.
+            row_in_variable = self.interrupted_rows.index(row)
+        visible_keys = np.flatnonzero(self.key_positions[row] != _HIDDEN_POSITION)
+        return np.asarray(variable[row_in_variable].take(visible_keys, axis=1))
 
 
 class VariableState:
-    first_step = 2048
-    """After a past, the engine attends to a step's tokens one by one, which is several times as slow."""
+    """The `State` for a compiled model that `make_stateful` has rewritten."""
 
-    def __init__(self, compiled: Any, decoder: Stateful, slots: int, guards: Sequence[Guard]) -> None:
-        spec, graph = decoder.spec, decoder.graph
-        pasts, presents = {t.input for t in spec.tensors}, {t.output for t in spec.tensors}
-        self._compiled, self._decoder = compiled, decoder
-        self._guards = [guard for guard in guards if guard.name not in spec.owned]
-        self._ports = ports_of(compiled, [*(info.name for info in graph.inputs if info.name not in pasts), BEAMS])
-        self._results = [info.name for info in graph.outputs if info.name not in presents]
-        self._batches = all((info.shape or ())[:1] == (-1,) for info in graph.inputs)
-        self._lengths, self._lanes = [0] * slots, dict[int, _Lane]()
-        self._tensor, self._infer = engine.module().Tensor, engine.module()._pyopenvino.InferRequest.infer
+    first_step = 2048
+    """The most tokens to read into an empty slot in one step.
+
+    After a past, the engine attends to a step's tokens one by one, which is several times as slow.
+    """
+
+    def __init__(
+        self, compiled_model: Any, decoder: FusableDecoder, slots: int, integer_checks: Sequence[IntegerCheck]
+    ) -> None:
+        past_names = {tensor.input for tensor in decoder.spec.tensors}
+        present_names = {tensor.output for tensor in decoder.spec.tensors}
+        inputs = decoder.graph.inputs
+        input_names = [info.name for info in inputs if info.name not in past_names]
+        self._compiled_model = compiled_model
+        self._decoder = decoder
+        self._integer_checks = [check for check in integer_checks if check.input_name not in decoder.spec.owned]
+        self._input_ports = input_ports(compiled_model, [*input_names, BEAM_INDEX])
+        self._result_names = [info.name for info in decoder.graph.outputs if info.name not in present_names]
+        self._has_dynamic_batch = all(info.shape and info.shape[0] == -1 for info in inputs)
+        self._lengths = [0] * slots
+        self._batch_of_slot: dict[int, _SlotBatch] = {}
+        self._new_tensor = engine.module().Tensor
+        self._infer = engine.native_infer()
 
     def step(
         self, inputs: Mapping[str, NDArray[Any]], slots: Sequence[int], fetch: Sequence[str]
     ) -> list[NDArray[Any]]:
-        inputs = {**inputs, **{guard.name: guard(inputs[guard.name]) for guard in self._guards}}
-        new = inputs[self._decoder.spec.tokens].shape[1]
-        if len(slots) == 1 or self._batches:
-            results = self._run(inputs, slots, new, fetch)
+        """Append the inputs' tokens to the slots, and return the outputs named in `fetch`, with a row for each slot."""
+        inputs = apply_checks(self._integer_checks, inputs)
+        token_count = inputs[self._decoder.spec.tokens].shape[1]
+        if len(slots) == 1 or self._has_dynamic_batch:
+            results = self._run(inputs, slots, token_count, fetch)
         else:
-            rows = [
-                self._run({name: value[row : row + 1] for name, value in inputs.items()}, [slot], new, fetch)
-                for row, slot in enumerate(slots)
-            ]
-            results = [np.concatenate(parts) for parts in zip(*rows, strict=True)]
+            results = self._run_slot_by_slot(inputs, slots, token_count, fetch)
         for slot in slots:
-            self._lengths[slot] += new
+            self._lengths[slot] += token_count
         return results
 
     def length(self, slot: int) -> int:
+        """Return the number of positions that the slot holds."""
         return self._lengths[slot]
 
     def truncate(self, slot: int, length: int) -> None:
+        """Forget all but the slot's first `length` positions. Their keys are hidden at the slot's next step."""
         self._lengths[slot] = length
-        if not length:
-            self._lanes.pop(slot, None)
+        if length == 0:
+            self._batch_of_slot.pop(slot, None)
 
     def close(self) -> None:
-        self._compiled, self._lanes = None, {}
+        """Free the requests, and with them the cache."""
+        self._compiled_model = None
+        self._batch_of_slot = {}
+
+    def _run_slot_by_slot(
+        self, inputs: Mapping[str, NDArray[Any]], slots: Sequence[int], token_count: int, fetch: Sequence[str]
+    ) -> list[NDArray[Any]]:
+        results_by_slot = []
+        for index, slot in enumerate(slots):
+            slot_inputs = {name: value[index : index + 1] for name, value in inputs.items()}
+            results_by_slot.append(self._run(slot_inputs, [slot], token_count, fetch))
+        return [np.concatenate(parts) for parts in zip(*results_by_slot, strict=True)]
 
     def _run(
-        self, inputs: Mapping[str, NDArray[Any]], slots: Sequence[int], new: int, fetch: Sequence[str]
+        self, inputs: Mapping[str, NDArray[Any]], slots: Sequence[int], token_count: int, fetch: Sequence[str]
     ) -> list[NDArray[Any]]:
-        lane = self._lane_of(slots)
-        rows = sorted(lane.slots.index(slot) for slot in slots)
-        order = [lane.slots[row] for row in rows]
-        lengths = np.array([self._lengths[slot] for slot in order], np.int64)
-        positions = np.concatenate([lane.positions[rows], lengths[:, None] + np.arange(new)], 1)
-        feed = {name: value[[slots.index(slot) for slot in order]] for name, value in inputs.items()}
-        feed[self._decoder.key_positions], feed[BEAMS] = positions, np.array(rows, np.int32)
+        """Run the slots as one batch. The engine gets them in row order, and the results return in `slots` order."""
+        batch = self._batch_for(slots)
+        rows = sorted(batch.slots.index(slot) for slot in slots)
+        slots_by_row = [batch.slots[row] for row in rows]
+        lengths = np.array([self._lengths[slot] for slot in slots_by_row], np.int64)
+        new_positions = lengths[:, None] + np.arange(token_count)
+        key_positions = np.concatenate([batch.key_positions[rows], new_positions], axis=1)
+
+        to_row_order = [slots.index(slot) for slot in slots_by_row]
+        feed = {name: value[to_row_order] for name, value in inputs.items()}
+        feed[self._decoder.key_positions] = key_positions
+        feed[BEAM_INDEX] = np.array(rows, np.int32)
         feed[str(self._decoder.spec.lengths)] = lengths
-        lane.unfinished = rows
-        self._infer(lane.request, {port: self._tensor(feed[name]) for name, port in self._ports.items()}, True, True)
-        lane.slots, lane.positions, lane.unfinished = order, positions, None
-        back = [order.index(slot) for slot in slots]
-        return [lane.request.get_output_tensor(self._results.index(name)).data[back] for name in fetch]
+        tensors = {port: self._new_tensor(feed[name]) for name, port in self._input_ports.items()}
 
-    def _lane_of(self, slots: Sequence[int]) -> _Lane:
-        """One that holds these, and no other slot."""
+        batch.interrupted_rows = rows  # This stays set if the call raises.
+        self._infer(batch.request, tensors, _SHARE_OUTPUTS, _DECODE_TEXT)
+        batch.slots, batch.key_positions, batch.interrupted_rows = slots_by_row, key_positions, None
+
+        to_slot_order = [slots_by_row.index(slot) for slot in slots]
+        results = [batch.request.get_output_tensor(self._result_names.index(name)) for name in fetch]
+        return [result.data[to_slot_order] for result in results]  # Indexing with a list also makes a copy.
+
+    def _batch_for(self, slots: Sequence[int]) -> _SlotBatch:
+        """Return a batch that holds these slots, and no other slot that is in use."""
         for slot in slots:
-            if lane := self._lanes.get(slot):
-                row = lane.positions[lane.slots.index(slot)]
-                row[row >= self._lengths[slot]] = _HIDDEN
-        lengths, lane = np.array([self._lengths[slot] for slot in slots]), self._lanes.get(slots[0])
-        alone = lane and {slot for slot, one in self._lanes.items() if one is lane} == set(slots)
-        if lane and alone and not lane.unfinished and lane.positions.shape[1] - lengths.max() <= _MOST_HIDDEN:
-            return lane
-        counting = np.arange(lengths.max())
-        lane = _Lane(
-            self._compiled.create_infer_request(), slots, np.where(counting < lengths[:, None], counting, _HIDDEN)
-        )
-        if lengths.max():
-            self._fill(lane)
-        self._lanes.update(dict.fromkeys(slots, lane))
-        return lane
+            if slot in self._batch_of_slot:
+                self._batch_of_slot[slot].hide_from(slot, self._lengths[slot])
+        batch = self._batch_of_slot.get(slots[0])
+        if batch is None or not self._can_continue(batch, slots):
+            batch = self._new_batch(slots)
+            for slot in slots:
+                self._batch_of_slot[slot] = batch
+        return batch
 
-    def _fill(self, lane: _Lane) -> None:
-        sources = {row: (slot, self._lanes[slot]) for row, slot in enumerate(lane.slots) if self._lengths[slot]}
-        variables = {old: {one.name: one for one in old.request.query_state()} for _, old in sources.values()}
-        for variable in lane.request.query_state():
-            values = {old: own[variable.name].state.data for old, own in variables.items()}
-            _, heads, _, size = next(iter(values.values())).shape
-            joined = np.zeros((len(lane.slots), heads, lane.positions.shape[1], size), np.float32)
-            for row, (slot, old) in sources.items():
-                joined[row, :, : self._lengths[slot]] = old.kept(slot, values[old])
-            variable.state = self._tensor(joined)
+    def _can_continue(self, batch: _SlotBatch, slots: Sequence[int]) -> bool:
+        """Return whether the slots can run in this batch as it is. A step drops every row that it does not run."""
+        slots_in_batch = {slot for slot, its_batch in self._batch_of_slot.items() if its_batch is batch}
+        if slots_in_batch != set(slots) or batch.interrupted_rows:
+            return False
+        stored_keys: int = batch.key_positions.shape[1]
+        longest = max(self._lengths[slot] for slot in slots)
+        return stored_keys - longest <= _MAX_HIDDEN_KEYS
+
+    def _new_batch(self, slots: Sequence[int]) -> _SlotBatch:
+        """Return a batch with a copy of the slots' visible keys and values. Short rows end in hidden padding."""
+        lengths = np.array([self._lengths[slot] for slot in slots])
+        positions = np.arange(lengths.max())
+        key_positions = np.where(positions < lengths[:, None], positions, _HIDDEN_POSITION)
+        batch = _SlotBatch(self._compiled_model.create_infer_request(), slots, key_positions)
+        if lengths.max() > 0:
+            self._copy_cache_into(batch)
+        return batch
+
+    def _copy_cache_into(self, target: _SlotBatch) -> None:
+        """Fill the variables of a new batch from the batches that its slots are in now."""
+        source_of_slot = {slot: self._batch_of_slot[slot] for slot in target.slots if self._lengths[slot] > 0}
+        variables_of_source = {
+            source: {variable.name: variable for variable in source.request.query_state()}
+            for source in source_of_slot.values()
+        }
+        row_count, key_count = target.key_positions.shape
+        for variable in target.request.query_state():
+            contents = {
+                source: variables[variable.name].state.data for source, variables in variables_of_source.items()
+            }
+            _, heads, _, head_size = next(iter(contents.values())).shape
+            joined = np.zeros((row_count, heads, key_count, head_size), np.float32)
+            for slot, source in source_of_slot.items():
+                row = target.slots.index(slot)
+                joined[row, :, : self._lengths[slot]] = source.visible_part(slot, contents[source])
+            variable.state = self._new_tensor(joined)
