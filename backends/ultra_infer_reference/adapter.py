@@ -1,63 +1,81 @@
-"""The four calls on ONNX's own evaluator."""
+"""`ReferenceBackend` implements the backend contract on ONNX's own evaluator."""
 
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import onnx
-import pydantic
 import threadpoolctl
 from numpy.typing import NDArray
 
 import ultra_infer as ui
 from ultra_infer.graph import convert_floats, is_external
-from ultra_infer_reference.dtypes import DTYPES
-
-
-class Settings(pydantic.BaseModel):
-    """There are none."""
+from ultra_infer_reference import engine
+from ultra_infer_reference.settings import ReferenceSettings
 
 
 class ReferenceBackend(ui.Backend):
+    """Runs one model node by node, in NumPy."""
+
     @classmethod
     def probe(cls, option: ui.RuntimeOption) -> ui.Probe:
-        support = ui.DeviceSupport(precisions=("fp32", "fp16", "int8", "int4"), dtypes=DTYPES)
-        return ui.Probe(onnx.__version__, {"cpu": support})
+        """Return the evaluator's version, and what it supports."""
+        return engine.probe()
 
     @classmethod
     def lower(cls, graph: ui.Graph, option: ui.RuntimeOption) -> ui.Graph:
-        return convert_floats(graph, option.precision) if option.precision in ("fp32", "fp16") else graph
+        """Return the graph in the float precision that the option asks for, if it asks for one."""
+        if option.precision in ("fp32", "fp16"):
+            return convert_floats(graph, option.precision)
+        return graph
 
     def init(self, option: ui.RuntimeOption) -> None:
-        from onnx.reference import ReferenceEvaluator
-
-        option.settings("reference", Settings)
+        """Make an evaluator for the option's graph."""
+        option.settings("reference", ReferenceSettings)  # This refuses any key.
         graph = option.graph()
-        self._inputs, self._outputs = graph.inputs, graph.outputs
-        self._threads, self._blas = option.threads, threadpoolctl.ThreadpoolController()
-        # External weights are fed like inputs, so that they stay mapped and no protobuf has to hold them.
-        self._weights = {t.name: graph.array(t) for t in graph.model.graph.initializer if is_external(t)}
-        rest = graph.with_model(graph.copy_model())
-        inline = [tensor for tensor in rest.model.graph.initializer if not is_external(tensor)]
-        rest.model.graph.ClearField("initializer")
-        rest.model.graph.initializer.extend(inline)
-        for tensor in rest.tensors():
-            if is_external(tensor):
-                tensor.CopyFrom(onnx.numpy_helper.from_array(graph.array(tensor), tensor.name))
-        self._evaluator: Any = ReferenceEvaluator(rest.model)
+        self._inputs = graph.inputs
+        self._outputs = graph.outputs
+        self._threads = option.threads
+        # External weights are fed like inputs, so that they stay memory-mapped and no protobuf has to hold them.
+        self._external_weights = {
+            tensor.name: graph.array(tensor) for tensor in graph.model.graph.initializer if is_external(tensor)
+        }
+        self._evaluator = engine.new_evaluator(_without_external_weights(graph))
+        self._thread_pools = threadpoolctl.ThreadpoolController()
 
     def infer(self, inputs: Mapping[str, NDArray[Any]]) -> list[NDArray[Any]]:
-        # Its operators may write to an input, or return a view of an input or a weight.
-        feed = self._weights | {name: array.copy() for name, array in inputs.items()}
-        with self._blas.limit(limits=self._threads), np.errstate(all="ignore"):
-            results = self._evaluator.run(None, feed)
-        return [np.array(r, info.dtype, order="C") for r, info in zip(results, self._outputs, strict=True)]
+        """Run the model, and return new arrays in the order of its outputs."""
+        # Both sides are copied: an operator may write to an input, or return a view of an input or a weight.
+        input_copies = {name: array.copy() for name, array in inputs.items()}
+        with self._thread_pools.limit(limits=self._threads), np.errstate(all="ignore"):
+            results = self._evaluator.run(None, self._external_weights | input_copies)
+        return [np.array(result, info.dtype, order="C") for result, info in zip(results, self._outputs, strict=True)]
 
     def get_input_infos(self) -> list[ui.TensorInfo]:
+        """Return the model's inputs, in order."""
         return self._inputs
 
     def get_output_infos(self) -> list[ui.TensorInfo]:
+        """Return the model's outputs, in order."""
         return self._outputs
 
     def close(self) -> None:
-        self._evaluator, self._weights = None, {}
+        """Let go of the evaluator and the weights."""
+        self._evaluator = None
+        self._external_weights = {}
+
+
+def _without_external_weights(graph: ui.Graph) -> onnx.ModelProto:
+    """Return a copy of the model that refers to no file.
+
+    The main graph's external initialisers are dropped. Any other external tensor, as in a subgraph, is read in.
+    """
+    copy = graph.with_model(graph.copy_model())
+    main_graph = copy.model.graph
+    inline_initialisers = [tensor for tensor in main_graph.initializer if not is_external(tensor)]
+    main_graph.ClearField("initializer")
+    main_graph.initializer.extend(inline_initialisers)
+    for tensor in copy.tensors():
+        if is_external(tensor):
+            tensor.CopyFrom(onnx.numpy_helper.from_array(graph.array(tensor), tensor.name))
+    return copy.model

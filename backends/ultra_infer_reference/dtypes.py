@@ -1,4 +1,4 @@
-"""The types that can go in and out: all that ONNX has."""
+"""This table lists the types that a model's inputs and outputs may have, by NumPy's names: all that ONNX has."""
 
 import onnx
 
