@@ -68,7 +68,7 @@ class Decoder:
                 self._runtime = self._graphs.take(self._role, self._trial)
                 self.load_seconds = time.perf_counter() - start
                 if (used := self._runtime.device_memory()) is not None:
-                    self._memory = GpuMemory(self._runtime._loaded.memory_before, used, used)
+                    self._memory = GpuMemory(self._runtime.loaded_backend.memory_before, used, used)
             return self._runtime
 
     def new_slot(self) -> tuple[Runtime, Stepper, int]:

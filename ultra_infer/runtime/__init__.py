@@ -1,1 +1,4 @@
-"""Running one graph or several, on a backend that is named or chosen."""
+"""The classes that run ONNX graphs on a backend: `Runtime` for one graph, and `GraphSet` for several.
+
+`loading.py` holds the stages from an option to a running backend, and is the place to start reading.
+"""

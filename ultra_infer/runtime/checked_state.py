@@ -1,4 +1,4 @@
-"""A backend's state behind the runtime's checks and its gate."""
+"""The state that `Runtime.new_state` returns, such as a decoder's KV cache."""
 
 import threading
 from collections.abc import Mapping, Sequence
@@ -10,74 +10,114 @@ from ultra_infer.base.errors import ConfigError, InferenceError, InputError, Mod
 from ultra_infer.contract.state import State, StateSpec
 from ultra_infer.ir.tensor import Array
 from ultra_infer.runtime.inputs import InputChecker
-from ultra_infer.runtime.loading import Loaded
+from ultra_infer.runtime.loading import LoadedBackend
 
 
 class CheckedState:
-    def __init__(self, loaded: Loaded, spec: StateSpec, slots: int) -> None:
+    """Wraps a backend's state, so that the backend sees only valid arguments and one call at a time.
+
+    The state has `slots` slots, and each holds what the model has stored of one sequence. It is closed with its
+    runtime at the latest.
+    """
+
+    first_step: int
+    """The most tokens that the backend would rather read into an empty slot in one step. 0 means no preference."""
+
+    def __init__(self, loaded: LoadedBackend, spec: StateSpec, slots: int) -> None:
         if not isinstance(slots, int | np.integer) or slots < 1:
             raise ConfigError(f"a state needs at least one slot, got {slots!r}")
-        fed = {tensor.output for tensor in spec.tensors}
-        outputs = [info.name for info in loaded.outputs]
-        absent = ({spec.tokens} | spec.owned) - {info.name for info in loaded.inputs} | fed - set(outputs)
-        if absent:
-            raise ModelError(f"the state names {sorted(absent)}, which the model does not have")
-        self._gate, self._slots, self._tokens = loaded.gate, int(slots), spec.tokens
-        self._fetchable = [name for name in outputs if name not in fed]
-        self._check = InputChecker([info for info in loaded.inputs if info.name not in spec.owned], {})
+        _check_spec(spec, loaded)
+
+        self._handle = loaded.handle
+        self._slot_count = int(slots)
+        self._tokens_name = spec.tokens
+        fed_back = {tensor.output for tensor in spec.tensors}
+        self._fetchable = [info.name for info in loaded.outputs if info.name not in fed_back]
+        callers_inputs = [info for info in loaded.inputs if info.name not in spec.owned]
+        self._check_inputs = InputChecker(callers_inputs, {})
         self._lock = threading.Lock()
-        with self._gate as backend:
-            self._state: State | None = self._gate.own(backend.new_state(spec, slots))
-        self.first_step: int = getattr(self._state, "first_step", 0)
 
-    def step(self, inputs: Mapping[str, Any], slots: Sequence[int], fetch: Sequence[str]) -> list[Array]:
-        checked = self._check(inputs)
-        if not len(slots) or len(set(slots)) != len(slots):
-            raise InputError(f"a step takes one or more different slots, got {list(slots)}")
-        for slot in slots:
-            self._check_slot(slot)
-        for name, value in checked.items():
-            if value.shape[:1] != (len(slots),):
-                raise InputError(f"{name!r} must have a row for each of {len(slots)} slots, got {list(value.shape)}")
-        if not checked[self._tokens].shape[1]:
-            raise InputError(f"a step needs at least one new position in {self._tokens!r}")
-        for name in fetch:
-            if name not in self._fetchable:
-                raise InputError(f"{name!r} cannot be fetched. {suggest(name, self._fetchable)}")
-        with self._gate, self._lock:
-            return self._open().step(checked, slots, fetch)
-
-    def length(self, slot: int) -> int:
-        self._check_slot(slot)
-        return self._open().length(slot)
-
-    def truncate(self, slot: int, length: int) -> None:
-        if not 0 <= length <= self.length(slot):
-            raise InputError(f"slot {slot} has {self.length(slot)} positions, and cannot be cut to {length}")
-        with self._gate, self._lock:
-            self._open().truncate(slot, length)
-
-    def close(self) -> None:
-        if self.is_open:
-            with self._gate, self._lock:
-                self._open().close()
-        self._state = None
+        with self._handle as backend:
+            self._state: State | None = self._handle.track(backend.new_state(spec, slots))
+        self.first_step = getattr(self._state, "first_step", 0)
 
     @property
     def is_open(self) -> bool:
-        return self._state is not None and self._gate.is_open
+        """Whether neither this state nor its runtime has been closed."""
+        return self._state is not None and self._handle.is_open
 
-    def _open(self) -> State:
-        if self._state is None or not self._gate.is_open:
-            raise InferenceError("this state, or its runtime, is closed")
-        return self._state
+    def step(self, inputs: Mapping[str, Any], slots: Sequence[int], fetch: Sequence[str]) -> list[Array]:
+        """Run the model on new positions for `slots`, and return the outputs that `fetch` names.
 
-    def _check_slot(self, slot: int) -> None:
-        if not 0 <= slot < self._slots:
-            raise InputError(f"there is no slot {slot}: this state has {self._slots}")
+        Each input and each output has one row for each slot. All the slots advance, or after an error none does.
+        """
+        checked = self._check_inputs(inputs)
+        self._check_slots(slots)
+        self._check_rows(checked, len(slots))
+        for name in fetch:
+            if name not in self._fetchable:
+                raise InputError(f"{name!r} cannot be fetched. {suggest(name, self._fetchable)}")
+        with self._handle, self._lock:
+            return self._open_state().step(checked, slots, fetch)
+
+    def length(self, slot: int) -> int:
+        """Return how many positions a slot holds."""
+        self._check_slot(slot)
+        return self._open_state().length(slot)
+
+    def truncate(self, slot: int, length: int) -> None:
+        """Forget all but the first `length` positions of a slot."""
+        if not 0 <= length <= self.length(slot):
+            raise InputError(f"slot {slot} has {self.length(slot)} positions, and cannot be cut to {length}")
+        with self._handle, self._lock:
+            self._open_state().truncate(slot, length)
+
+    def close(self) -> None:
+        """Free the state's memory. A second call does nothing."""
+        if self.is_open:
+            with self._handle, self._lock:
+                self._open_state().close()
+        self._state = None
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *error: object) -> None:
         self.close()
+
+    def _open_state(self) -> State:
+        """Return the backend's state, or raise if it has been closed."""
+        if self._state is None or not self._handle.is_open:
+            raise InferenceError("this state, or its runtime, is closed")
+        return self._state
+
+    def _check_slots(self, slots: Sequence[int]) -> None:
+        has_repeats = len(set(slots)) != len(slots)
+        if len(slots) == 0 or has_repeats:
+            raise InputError(f"a step takes one or more different slots, got {list(slots)}")
+        for slot in slots:
+            self._check_slot(slot)
+
+    def _check_slot(self, slot: int) -> None:
+        if not 0 <= slot < self._slot_count:
+            raise InputError(f"there is no slot {slot}: this state has {self._slot_count}")
+
+    def _check_rows(self, inputs: Mapping[str, Array], row_count: int) -> None:
+        """Raise InputError unless each input has `row_count` rows, and the rows of tokens are not empty."""
+        for name, value in inputs.items():
+            if value.shape[:1] != (row_count,):
+                raise InputError(f"{name!r} must have a row for each of {row_count} slots, got {list(value.shape)}")
+        new_positions = inputs[self._tokens_name].shape[1]
+        if new_positions == 0:
+            raise InputError(f"a step needs at least one new position in {self._tokens_name!r}")
+
+
+def _check_spec(spec: StateSpec, loaded: LoadedBackend) -> None:
+    """Raise ModelError if the spec names an input or an output that the model lacks."""
+    spec_inputs = {spec.tokens} | spec.owned
+    spec_outputs = {tensor.output for tensor in spec.tensors}
+    missing_inputs = spec_inputs - {info.name for info in loaded.inputs}
+    missing_outputs = spec_outputs - {info.name for info in loaded.outputs}
+    missing = missing_inputs | missing_outputs
+    if missing:
+        raise ModelError(f"the state names {sorted(missing)}, which the model does not have")

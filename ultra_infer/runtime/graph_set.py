@@ -1,41 +1,58 @@
-"""Several graphs that work together, each under a role."""
+"""`GraphSet`, which runs several graphs that work together, each under a role such as 'encoder' or 'decoder'."""
 
-import itertools
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self, TypeAlias
-
-import numpy as np
 
 from ultra_infer.base.errors import ConfigError, InputError, ModelError, UltraInferError, choose, suggest
 from ultra_infer.base.settings import SettingError, parse_settings
 from ultra_infer.contract.option import RuntimeOption
+from ultra_infer.ir.graph import Graph
+from ultra_infer.ir.model_file import files_of
 from ultra_infer.ir.tensor import Array
+from ultra_infer.runtime.chain import chain_signature, run_chain
+from ultra_infer.runtime.dumps import check_dumps, dump_run
 from ultra_infer.runtime.host_tensors import HostTensors
-from ultra_infer.runtime.inputs import InputChecker
-from ultra_infer.runtime.residency import RESIDENCIES, Prefetch, Residents
+from ultra_infer.runtime.residency import RESIDENCIES, Prefetch, RuntimePool
 from ultra_infer.runtime.runtime import Runtime, Trial
-from ultra_infer.runtime.signature import Expected, Signature, chained, check_digest, check_names, report_missing
+from ultra_infer.runtime.signature import Expected, Signature, check_digest, check_names, report_missing
 
 Observer: TypeAlias = Callable[[str, Mapping[str, Any], Sequence[Array]], None]
+"""A function that is called with the role, the inputs and the outputs of a run."""
 
 _observers: ContextVar[tuple[tuple["GraphSet", Observer], ...]] = ContextVar("graph_observers", default=())
+"""The observers of the present thread, each with the set that it watches."""
 
 
 def parts_of(role: str, roles: Iterable[str]) -> list[str]:
-    """The role itself, or else the graphs ROLE.ANYTHING that stand in for it, in order."""
+    """Return the graphs among `roles` that serve a role: the one of that name, or else its parts ROLE.*, in order."""
     roles = list(roles)
-    return [role] if role in roles else [name for name in roles if name.startswith(f"{role}.")]
+    if role in roles:
+        return [role]
+    return [name for name in roles if name.startswith(f"{role}.")]
+
+
+@dataclass(frozen=True)
+class _BackendInUse:
+    """The backend and the precision that a graph was last loaded or run with."""
+
+    name: str
+    precision: str
 
 
 class GraphSet:
-    """The keyword arguments are a deployment file's keys; `expected` has, by role, `inputs`, `outputs` and `sha256`.
+    """Runs several graphs by role, each with an option and a backend of its own.
 
-    `trials` has, by role, what `backend="fastest"` times. With `lazy`, even resident graphs wait for their first use.
+    Graphs named ROLE.0, ROLE.1 and so on are the parts of ROLE, and run as a chain in its place.
+
+    `residency`, `prefetch`, `program_cache`, `host_tensors` and `dumps` are the deployment file's keys of those names,
+    which docs/deployment.md describes. `expected` has, by role, the `inputs`, `outputs` and `sha256` that a graph must
+    have. `trials` has, by role, what `backend="fastest"` times. With `lazy`, even resident graphs are not loaded
+    before their first use.
     """
 
     def __init__(
@@ -51,78 +68,105 @@ class GraphSet:
         trials: "Mapping[str, Trial] | None" = None,
         lazy: bool = False,
     ) -> None:
-        self._policy = choose("residency", residency, RESIDENCIES)
+        self._residency = choose("residency", residency, RESIDENCIES)
         if not options or not all(isinstance(option, RuntimeOption) for option in options.values()):
             raise ConfigError("a GraphSet needs at least one graph, as {role: RuntimeOption(model=...)}")
-        self._options = _with_program_cache(options, program_cache)
-        self._trials, self._dumps = dict(trials or {}), list(dumps)
+        self._options = _snapshot_options(options, program_cache)
+        self._trials = dict(trials or {})
+        self._dumps = list(dumps)
         self._signatures: dict[str, Signature] = {}
-        self._ran_on: dict[str, tuple[str, str]] = {}
-        self._expected = {role: parse_settings(Expected, one, (role,)) for role, one in (expected or {}).items()}
-        sizes = self._survey([] if host_tensors is None else [Path(host_tensors)])
-        self.host_tensors: Mapping[str, Array] = {} if host_tensors is None else HostTensors(Path(host_tensors))
-        rule = parse_settings(Prefetch, prefetch or {}, ("prefetch",))
-        self._residents = Residents(self.take, sizes, self._policy, rule)
-        with ExitStack() as stack:
-            stack.callback(self.close)
-            for role, wanted in self._expected.items():
-                check_digest(role, self._options[self._parts(role)[0]], self.signature(role), wanted)
-                check_names(role, self.signature(role), wanted)
-            self._check_dumps()
+        self._backends: dict[str, _BackendInUse] = {}
+        expectations = {role: parse_settings(Expected, keys, (role,)) for role, keys in (expected or {}).items()}
+
+        host_tensor_file = None if host_tensors is None else Path(host_tensors)
+        sizes = self._check_files_and_measure(host_tensor_file)
+        self.host_tensors: Mapping[str, Array] = {} if host_tensor_file is None else HostTensors(host_tensor_file)
+
+        prefetch_settings = parse_settings(Prefetch, prefetch or {}, ("prefetch",))
+        self._pool = RuntimePool(self.take, sizes, self._residency, prefetch_settings)
+        with ExitStack() as on_failure:
+            on_failure.callback(self.close)
+            self._check_expectations(expectations)
+            if self._dumps:
+                check_dumps(self._dumps, self._signatures_of(self.roles))
             if not lazy:
                 self.load()
-            stack.pop_all()
+            on_failure.pop_all()
 
     @property
     def roles(self) -> list[str]:
+        """The names of the graphs, in the order in which they were given."""
         return list(self._options)
 
+    @property
+    def backend_name(self) -> str:
+        """The backends in use, joined by '+' if they differ. A graph that was never loaded is loaded to find out."""
+        return _join_distinct(self._backend_of(role).name for role in self._options)
+
+    @property
+    def device(self) -> str:
+        """The devices in use, joined by '+' if they differ."""
+        return _join_distinct(option.device for option in self._options.values())
+
+    @property
+    def precision(self) -> str:
+        """The precisions in use, joined by '+' if they differ. A graph that was never loaded is loaded to find out."""
+        return _join_distinct(self._backend_of(role).precision for role in self._options)
+
     def load(self, trials: "Mapping[str, Trial] | None" = None, only: str | None = None) -> None:
-        """Loads the graphs now, or `only` that role, if they are resident."""
+        """Add `trials`, and load all graphs now, or `only` that role. Only the residency `resident` loads ahead."""
         self._trials |= trials or {}
-        for role in self._parts(only) if self._policy == "resident" else ():
-            with self._residents.using(role):
-                pass
+        if self._residency == "resident":
+            for role in self._parts(only):
+                self._load_once(role)
 
     def signature(self, role: str | None = None) -> Signature:
-        """`inputs`, `outputs` and `metadata`, without loading an ONNX graph. None is all graphs as a chain."""
+        """Return the `inputs`, `outputs` and `metadata` of a role, or with None those of all graphs as one chain.
+
+        An ONNX graph is only read for this. A model in any other format has to be loaded.
+        """
         if role not in self._options:
-            return chained({part: self.signature(part) for part in self._parts(role)})
-        if role not in self._signatures and self._options[role].model_format == ".onnx":
-            graph = replace(self._options[role]).graph()  # A copy, so that the parsed weights are not kept.
-            self._signatures[role] = Signature(graph.inputs, graph.outputs, graph.metadata)
-        elif role not in self._signatures:
-            self._facts(role)
+            return chain_signature(self._signatures_of(self._parts(role)))
+        if role not in self._signatures:
+            if self._options[role].model_format == ".onnx":
+                self._read_graph(role)
+            else:
+                self._load_once(role)
         return self._signatures[role]
 
     def run(self, role: str | None, inputs: Mapping[str, Any]) -> list[Array]:
-        """The outputs, in the model's order. Parts run as a chain, and None runs all graphs as one.
+        """Run a role, and return its outputs in the model's order. With None, all graphs run as one chain.
 
         An input that is not given comes from the host tensors.
         """
         if self.host_tensors and isinstance(inputs, Mapping):
-            names = (info.name for info in self.signature(role).inputs if info.name not in inputs)
-            inputs = {**inputs, **{name: self.host_tensors[name] for name in names if name in self.host_tensors}}
+            inputs = self._with_host_tensors(role, inputs)
         if role not in self._options:
-            return self._run_chain(self._parts(role), self.signature(role), inputs)
-        with self._residents.using(role) as runtime:
+            return run_chain(self._signatures_of(self._parts(role)), self.run, inputs)
+
+        with self._pool.use(role) as runtime:
             outputs = runtime.infer(inputs)
-            self._ran_on[role] = runtime.backend_name, runtime.precision
-        for owner, observe in _observers.get():
-            if owner is self:
+            self._note_backend(role, runtime)  # With `fastest`, the first run may have changed it.
+        for graph_set, observe in _observers.get():
+            if graph_set is self:
                 observe(role, inputs, outputs)
         return outputs
 
     @contextmanager
     def loop(self, *roles: str) -> Iterator[None]:
-        """Under the residency `loop`, these graphs stay loaded from their first use to the end of the block."""
-        with ExitStack() as stack:
-            for part in [part for role in roles for part in self._parts(role)] if self._policy == "loop" else ():
-                stack.enter_context(self._residents.holding(part))
+        """Under the residency `loop`, keep these graphs loaded from their first use to the end of the block."""
+        with ExitStack() as held:
+            if self._residency == "loop":
+                for role in roles:
+                    for part in self._parts(role):
+                        held.enter_context(self._pool.hold(part))
             yield
 
     def take(self, role: str, trial: "Trial | None" = None) -> Runtime:
-        """A runtime of its own for the caller to close: a graph that holds state cannot be released by policy."""
+        """Return a new runtime for a graph, which the caller owns and must close.
+
+        This is for a graph that holds state, such as a KV cache, and so must not be released by the residency.
+        """
         try:
             runtime = Runtime(self._options[role], trial=trial or self._trials.get(role))
         except UltraInferError as error:
@@ -130,12 +174,12 @@ class GraphSet:
                 error.add_note(f"In the graph {role!r}.")
             raise
         self._signatures[role] = Signature(runtime.inputs, runtime.outputs, runtime.metadata)
-        self._ran_on[role] = runtime.backend_name, runtime.precision
+        self._note_backend(role, runtime)
         return runtime
 
     @contextmanager
     def observing(self, observe: Observer) -> Iterator[None]:
-        """`observe` gets the role, the inputs and the outputs of each run that this thread makes."""
+        """Inside the block, call `observe` with the role, the inputs and the outputs of each run on this thread."""
         token = _observers.set((*_observers.get(), (self, observe)))
         try:
             yield
@@ -144,34 +188,22 @@ class GraphSet:
 
     @contextmanager
     def dumping(self) -> Iterator[dict[str, Array]]:
-        """Yields a dict that gets what `dumps` names, as ROLE/TENSOR, and from the second run on as ROLE/TENSOR#RUN."""
-        found: dict[str, Array] = {}
+        """Yield a dict that collects the tensors that `dumps` names, from this thread's runs inside the block.
 
-        def keep(role: str, inputs: Mapping[str, Any], outputs: Sequence[Array]) -> None:
-            made = dict(zip((info.name for info in self.signature(role).outputs), outputs, strict=True))
-            for name, value in {**inputs, **made}.items():
-                if set(self._dumps) & _names_of(role, name, name in made):
-                    keys = (f"{role}/{name}" + f"#{run}" * (run > 1) for run in itertools.count(1))
-                    found[next(key for key in keys if key not in found)] = np.array(value)
+        A tensor's key is ROLE/TENSOR, and from its second run on ROLE/TENSOR#RUN.
+        """
+        dumped: dict[str, Array] = {}
 
-        with self.observing(keep):
-            yield found
+        def observe(role: str, inputs: Mapping[str, Any], outputs: Sequence[Array]) -> None:
+            output_names = [info.name for info in self.signature(role).outputs]
+            dump_run(dumped, self._dumps, role, inputs, dict(zip(output_names, outputs, strict=True)))
 
-    @property
-    def backend_name(self) -> str:
-        """The backends in use, joined by '+' if they differ."""
-        return "+".join(dict.fromkeys(self._facts(role)[0] for role in self._options))
-
-    @property
-    def device(self) -> str:
-        return "+".join(dict.fromkeys(option.device for option in self._options.values()))
-
-    @property
-    def precision(self) -> str:
-        return "+".join(dict.fromkeys(self._facts(role)[1] for role in self._options))
+        with self.observing(observe):
+            yield dumped
 
     def close(self) -> None:
-        self._residents.close()
+        """Release every graph, except the runtimes that `take` has handed out."""
+        self._pool.close()
 
     def __enter__(self) -> Self:
         return self
@@ -180,65 +212,100 @@ class GraphSet:
         self.close()
 
     def _parts(self, role: str | None) -> list[str]:
-        if parts := self.roles if role is None else parts_of(role, self._options):
-            return parts
-        raise InputError(f"there is no graph {role!r}. {suggest(role, self._options)}")
+        """Return the graphs that serve a role, or all graphs for None. Raise InputError if there are none."""
+        if role is None:
+            return self.roles
+        parts = parts_of(role, self._options)
+        if not parts:
+            raise InputError(f"there is no graph {role!r}. {suggest(role, self._options)}")
+        return parts
 
-    def _facts(self, role: str) -> tuple[str, str]:
-        if role not in self._ran_on:
-            with self._residents.using(role):
-                pass
-        return self._ran_on[role]
+    def _signatures_of(self, roles: Iterable[str]) -> dict[str, Signature]:
+        return {role: self.signature(role) for role in roles}
 
-    def _run_chain(self, parts: Sequence[str], whole: Signature, inputs: Mapping[str, Any]) -> list[Array]:
-        values = InputChecker(whole.inputs, {})(inputs)
-        last_use = {info.name: part for part in parts for info in self.signature(part).inputs}
-        last_use |= {info.name: "" for info in whole.outputs}
-        for part in parts:
-            own = self.signature(part)
-            outputs = self.run(part, {info.name: values[info.name] for info in own.inputs})
-            values = {name: value for name, value in values.items() if last_use.get(name) != part}
-            values.update(zip((info.name for info in own.outputs), outputs, strict=True))
-        return [values[info.name] for info in whole.outputs]
+    def _read_graph(self, role: str) -> Graph:
+        """Parse and return a role's ONNX graph, and remember its signature."""
+        # An option keeps the graph that it has parsed, weights and all, so a copy of it does the parsing.
+        graph = replace(self._options[role]).graph()
+        self._signatures[role] = Signature(graph.inputs, graph.outputs, graph.metadata)
+        return graph
 
-    def _survey(self, others: list[Path]) -> dict[str, int]:
-        """Each graph's bytes, once all files are known to be there. One graph alone is checked as it loads."""
-        sizes, problems = dict.fromkeys(self._options, 0), []
-        for role, option in self._options.items() if len(self._options) + len(others) > 1 else ():
+    def _load_once(self, role: str) -> None:
+        """Load a graph, which makes its signature and backend known. The residency decides whether it then stays."""
+        with self._pool.use(role):
+            pass
+
+    def _backend_of(self, role: str) -> _BackendInUse:
+        if role not in self._backends:
+            self._load_once(role)
+        return self._backends[role]
+
+    def _note_backend(self, role: str, runtime: Runtime) -> None:
+        self._backends[role] = _BackendInUse(runtime.backend_name, runtime.precision)
+
+    def _with_host_tensors(self, role: str | None, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the inputs, with a host tensor for each that the role takes and the caller left out."""
+        completed = dict(inputs)
+        for info in self.signature(role).inputs:
+            if info.name not in inputs and info.name in self.host_tensors:
+                completed[info.name] = self.host_tensors[info.name]
+        return completed
+
+    def _check_files_and_measure(self, host_tensor_file: Path | None) -> dict[str, int]:
+        """Raise one error for all files that are missing or unusable. Return each graph's size in bytes, by role."""
+        sizes = dict.fromkeys(self._options, 0)
+        if len(self._options) == 1 and host_tensor_file is None:
+            return sizes  # A single file is checked as it loads, and nothing is prefetched after it.
+
+        must_exist = [] if host_tensor_file is None else [host_tensor_file]
+        problems = []
+        for role, option in self._options.items():
+            model = option.model
             try:
-                if isinstance(option.model, Path) and (option.model_format != ".onnx" or not option.model.exists()):
-                    others.append(option.model)
-                    files = {option.model, option.model.with_suffix(".bin")}
-                    sizes[role] = sum(file.stat().st_size for file in files if file.is_file())
+                if isinstance(model, Path) and (option.model_format != ".onnx" or not model.exists()):
+                    must_exist.append(model)
+                    sizes[role] = sum(file.stat().st_size for file in files_of(model))
                 else:
-                    graph = replace(option).graph()
-                    sizes[role] = graph.size
-                    self._signatures[role] = Signature(graph.inputs, graph.outputs, graph.metadata)
+                    sizes[role] = self._read_graph(role).size
             except ModelError as error:
                 problems.append(str(error))
-        report_missing(others, problems)
+        report_missing(must_exist, problems)
         return sizes
 
-    def _check_dumps(self) -> None:
-        known: set[str] = set()
-        for role in self._options if self._dumps else ():
-            own = self.signature(role)
-            known.update(*(_names_of(role, info.name, True) for info in (*own.inputs, *own.outputs)))
-        for index, name in enumerate(self._dumps):
-            if name not in known:
-                raise SettingError(("dumps", index), f"no graph, input or output is {name!r}. {suggest(name, known)}")
+    def _check_expectations(self, expectations: Mapping[str, Expected]) -> None:
+        for role, expected in expectations.items():
+            first_part = self._parts(role)[0]
+            signature = self.signature(role)
+            check_digest(role, self._options[first_part], signature, expected)
+            check_names(role, signature, expected)
 
 
-def _names_of(role: str, tensor: str, is_output: bool) -> set[str]:
-    return {tensor, f"{role}/{tensor}", *((role, role.partition(".")[0]) if is_output else ())}
-
-
-def _with_program_cache(options: Mapping[str, RuntimeOption], cached: bool | Sequence[str]) -> dict[str, RuntimeOption]:
-    prefixes = [""] * cached if isinstance(cached, bool) else [cached] if isinstance(cached, str) else list(cached)
+def _snapshot_options(
+    options: Mapping[str, RuntimeOption], program_cache: bool | Sequence[str]
+) -> dict[str, RuntimeOption]:
+    """Return a snapshot of each option, with its program cache off unless the setting `program_cache` covers it."""
+    prefixes = _cached_role_prefixes(program_cache)
     for prefix in prefixes:
         if not any(role.startswith(prefix) for role in options):
             raise SettingError(("program_cache",), f"no role starts with {prefix!r}. {suggest(prefix, options)}")
-    return {
-        role: replace(option.snapshot(), program_cache=option.program_cache and role.startswith(tuple(prefixes)))
-        for role, option in options.items()
-    }
+
+    snapshots = {}
+    for role, option in options.items():
+        is_cached = option.program_cache and role.startswith(prefixes)
+        snapshots[role] = replace(option.snapshot(), program_cache=is_cached)
+    return snapshots
+
+
+def _cached_role_prefixes(program_cache: bool | Sequence[str]) -> tuple[str, ...]:
+    """Return the setting `program_cache` as the prefixes of the roles whose compiled programs are cached."""
+    if program_cache is True:
+        return ("",)  # Every role starts with this.
+    if program_cache is False:
+        return ()
+    if isinstance(program_cache, str):
+        return (program_cache,)
+    return tuple(program_cache)
+
+
+def _join_distinct(names: Iterable[str]) -> str:
+    return "+".join(dict.fromkeys(names))

@@ -1,4 +1,4 @@
-"""A pack of constant tensors that stay on the host."""
+"""Constant tensors in a safetensors file, which a `GraphSet` feeds to the inputs of the same names."""
 
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -11,28 +11,36 @@ from ultra_infer.ir.tensor import Array
 
 
 class HostTensors(Mapping[str, Array]):
-    """Each is read once, when it is first asked for, and cannot be written to."""
+    """The tensors of a safetensors file, by name, as read-only arrays. Each is read when it is first asked for."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
         try:
-            with safetensors.safe_open(path, "numpy") as pack:
-                self._tensors: dict[str, Array | None] = dict.fromkeys(pack.keys())
+            with safetensors.safe_open(path, "numpy") as file:
+                names = file.keys()
         except (safetensors.SafetensorError, OSError) as error:
             raise ModelError(f"{path} is not a whole safetensors file: {error}") from error
+        self._arrays: dict[str, Array | None] = dict.fromkeys(names, None)
 
     def __getitem__(self, name: str) -> Array:
-        if (array := self._tensors[name]) is None:
-            with safetensors.safe_open(self._path, "numpy") as pack:
-                array = self._tensors[name] = pack.get_tensor(name)
-            array.flags.writeable = False
+        array = self._arrays[name]
+        if array is None:
+            array = self._read(name)
+            self._arrays[name] = array
         return array
 
     def __contains__(self, name: object) -> bool:
-        return name in self._tensors
+        # Mapping's own version would read the tensor to find out.
+        return name in self._arrays
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._tensors)
+        return iter(self._arrays)
 
     def __len__(self) -> int:
-        return len(self._tensors)
+        return len(self._arrays)
+
+    def _read(self, name: str) -> Array:
+        with safetensors.safe_open(self._path, "numpy") as file:
+            array: Array = file.get_tensor(name)
+        array.flags.writeable = False
+        return array

@@ -1,4 +1,4 @@
-"""One model on one backend."""
+"""`Runtime`, which runs one model on one backend."""
 
 import contextlib
 import copy
@@ -19,9 +19,9 @@ from ultra_infer.ir.tensor import Array, TensorInfo
 from ultra_infer.runtime import selection
 from ultra_infer.runtime.binding import bind_inputs, bind_outputs
 from ultra_infer.runtime.checked_state import CheckedState
-from ultra_infer.runtime.fastest import Contest
+from ultra_infer.runtime.fastest import BackendBenchmark, TimedCall
 from ultra_infer.runtime.inputs import InputChecker, sample_inputs
-from ultra_infer.runtime.loading import Loaded, load_first, load_on
+from ultra_infer.runtime.loading import LoadedBackend, load, load_on
 from ultra_infer.runtime.selection import Candidate
 
 logger = logging.getLogger(__name__)
@@ -31,43 +31,51 @@ Trial: TypeAlias = "Mapping[str, Any] | Callable[[Runtime], Sequence[Array]]"
 
 
 class Runtime(RuntimeCalls):
-    """Loads at once. `infer` may be called from many threads."""
+    """Runs one model on one backend. The model is loaded at once, and `infer` may be called from many threads.
+
+    With `backend="fastest"`, the backends are timed on `trial`, or else on made-up inputs. If neither is possible,
+    the runtime starts on the best-ranked backend, and times them all on the first input that `infer` gets.
+    """
 
     def __init__(self, option: RuntimeOption, *, trial: "Trial | None" = None) -> None:
         if not isinstance(option, RuntimeOption):
             raise ConfigError(f"Runtime takes RuntimeOption(model=...), got {type(option).__name__}")
         self._load(option, trial)
-        self._warn()
+        self._warn_of_defects()
 
     def _load(self, option: RuntimeOption, trial: "Trial | None") -> None:
+        """Do all of `__init__` except the warnings, which `_copy_on` leaves out."""
         super().__init__()
-        self._option = option = option.snapshot()
-        if option.model is None:
+        self._option = option.snapshot()
+        if self._option.model is None:
             raise ConfigError("the option has no model. Give RuntimeOption(model=...) a path or ONNX bytes.")
-        selection.check_model(option)
-        ranked = selection.candidates(option)
-        self._metadata = option.graph().metadata if option.model_format == ".onnx" else {}
-        self._undecided: Contest | None = None
-        self._deciding = threading.Lock()
-        if option.backend == FASTEST:
-            ranked = self._put_fastest_first(ranked, trial)
-        self._adopt(load_first(ranked, option))
+        self._pending_benchmark: BackendBenchmark | None = None
+        self._benchmark_lock = threading.Lock()
+
+        if self._option.backend == FASTEST:
+            loaded = load(self._option, reorder=lambda ranked: self._put_fastest_first(ranked, trial))
+        else:
+            loaded = load(self._option)
+        self._use_backend(loaded)
 
     @property
     def inputs(self) -> list[TensorInfo]:
+        """The name, shape and type of each input, in the model's order."""
         return list(self._loaded.inputs)
 
     @property
     def outputs(self) -> list[TensorInfo]:
+        """The name, shape and type of each output, in the model's order."""
         return list(self._loaded.outputs)
 
     @property
     def backend_name(self) -> str:
-        """What really runs the model."""
+        """The backend that really runs the model, however it was chosen."""
         return self._loaded.name
 
     @property
     def device(self) -> str:
+        """The device that runs the model, such as 'cpu' or 'gpu:1'."""
         return self._option.device
 
     @property
@@ -78,54 +86,68 @@ class Runtime(RuntimeCalls):
     @property
     def metadata(self) -> dict[str, str]:
         """The ONNX model's own key-value pairs."""
-        return dict(self._metadata)
+        return dict(self._loaded.metadata)
+
+    @property
+    def loaded_backend(self) -> LoadedBackend:
+        """The backend behind this runtime, for the framework's own use. Calls through it skip the checks of inputs."""
+        return self._loaded
 
     def infer(self, inputs: Mapping[str, Any]) -> list[Array]:
-        """The outputs, in the model's order. They are the caller's, and the inputs are never written to."""
-        checked = self._check(inputs)
-        if self._undecided:
-            self._decide(checked)
-        with self._loaded.gate as backend:
+        """Run the model, and return its outputs in the model's order.
+
+        The outputs belong to the caller, and the inputs are never written to.
+        """
+        checked = self._check_inputs(inputs)
+        if self._pending_benchmark:
+            self._run_pending_benchmark(checked)
+        with self._loaded.handle as backend:
             return backend.infer(checked)
 
     def allocate(self, info: TensorInfo) -> Buffer:
-        """Memory on this runtime's device, for `infer_into`. Device memory is freed with the runtime."""
-        self._decide(None)
-        with self._loaded.gate as backend:
+        """Return memory on this runtime's device, for `infer_into`. Device memory is freed with the runtime."""
+        self._cancel_pending_benchmark()
+        with self._loaded.handle as backend:
             buffer = backend.allocate(info)
-        return buffer if isinstance(buffer, HostBuffer) else self._loaded.gate.own(buffer)
+        if not isinstance(buffer, HostBuffer):
+            self._loaded.handle.track(buffer)
+        return buffer
 
     def infer_into(self, inputs: Mapping[str, Any], outputs: Mapping[str, Any]) -> None:
-        """Runs without copies, on arrays, buffers or device arrays, and fills the outputs that are given.
+        """Run the model without copies, on arrays, buffers or device arrays, and fill the outputs that are given.
 
-        An array must have the output's exact shape. A buffer from `allocate` takes any.
+        An array must have the output's exact shape. A buffer from `allocate` takes any shape.
         """
-        self._decide(None)
-        with self._loaded.gate as backend:
-            bound = bind_inputs(inputs, self._check, backend)
-            backend.infer_into(bound, bind_outputs(outputs, self._loaded.outputs, bound, backend))
+        self._cancel_pending_benchmark()
+        with self._loaded.handle as backend:
+            input_buffers = bind_inputs(inputs, self._check_inputs, backend)
+            output_buffers = bind_outputs(outputs, self._loaded.outputs, input_buffers, backend)
+            backend.infer_into(input_buffers, output_buffers)
 
     def new_state(self, spec: StateSpec | None = None, slots: int = 1) -> CheckedState:
-        """A cache for `slots` sequences. Without `spec`, the model's metadata says what feeds what."""
-        spec = spec or StateSpec.from_metadata(self._metadata)
+        """Return a state, such as a KV cache, for `slots` sequences.
+
+        `spec` says which outputs feed which inputs. Without it, the model's metadata must say so.
+        """
+        spec = spec or StateSpec.from_metadata(self._loaded.metadata)
         if spec is None:
             raise ModelError("the model's metadata describes no state. Pass a StateSpec.")
-        self._decide(None)
+        self._cancel_pending_benchmark()
         return CheckedState(self._loaded, spec, slots)
 
     def device_memory(self) -> int | None:
-        """The bytes in use on the device, by all processes. None for a CPU, or where the backend cannot tell."""
-        with self._loaded.gate as backend:
+        """Return the bytes that all processes use on the device. None for a CPU, or where the backend cannot tell."""
+        with self._loaded.handle as backend:
             return backend.device_memory(self._option)
 
     def clone(self) -> Self:
-        """Another runtime of this model on the same backend, with its own bindings and its own life."""
-        return self._on(self.backend_name)
+        """Return another runtime of this model on the same backend. It has its own bindings, and is closed apart."""
+        return self._copy_on(self.backend_name)
 
     def close(self) -> None:
-        """Waits for calls that are under way, then frees the engine. A second call does nothing."""
-        self._decide(None)
-        self._loaded.gate.close()
+        """Wait for the calls that are under way, then free the engine. A second call does nothing."""
+        self._cancel_pending_benchmark()
+        self._loaded.handle.close()
 
     def __enter__(self) -> Self:
         return self
@@ -136,71 +158,102 @@ class Runtime(RuntimeCalls):
     def __repr__(self) -> str:
         return f"<Runtime on {self.backend_name} {self._loaded.version}, {self.device}, {self.precision}>"
 
-    def _adopt(self, loaded: Loaded) -> None:
-        self._loaded, self._check = loaded, InputChecker(loaded.inputs, self._option.shapes)
+    def _use_backend(self, loaded: LoadedBackend) -> None:
+        self._loaded = loaded
+        self._check_inputs = InputChecker(loaded.inputs, self._option.shapes)
         self._option.drop_parsed_graph()  # The engine has its own copy of weights that were inside the file.
         logger.info("loaded on %s (%s, %s)", loaded.name, self._option.device, loaded.precision)
 
-    def _warn(self) -> None:
+    def _warn_of_defects(self) -> None:
         for message in self._loaded.warnings:
             warnings.warn(message, AccuracyWarning, stacklevel=3)
 
-    def _on(self, backend: str) -> Self:
-        """Does not warn: a clone's warnings are known, and those of a backend that loses a race do not matter."""
-        option, runtime = copy.copy(self._option), object.__new__(type(self))
-        option.backend = backend
+    def _copy_on(self, backend_name: str) -> Self:
+        """Return a new runtime of this model on the named backend, without warning of that backend's defects.
+
+        A clone's warnings were given already, and those of a backend that is only being timed do not matter.
+        """
+        option = copy.copy(self._option)
+        option.backend = backend_name
+        runtime = object.__new__(type(self))
         runtime._load(option, None)
         return runtime
 
+    # The methods from here on serve `backend="fastest"`.
+
     def _put_fastest_first(self, ranked: list[Candidate], trial: "Trial | None") -> list[Candidate]:
+        """Return the candidates with the fastest in front. If they cannot be timed yet, leave a benchmark pending."""
         option = self._option
-        able = [
-            one
-            for one in ranked
-            if option.precision in (None, *one.support.precisions)
-            and option.model_format in (".onnx", *one.backend.formats)
+        with_precision = [
+            candidate for candidate in ranked if option.precision in (None, *candidate.support.precisions)
         ]
-        if len(able) < 2 or option.model_format != ".onnx":
+        if len(with_precision) < 2 or option.model_format != ".onnx":
             return ranked
-        contest = Contest(able, option, _describe(trial))
-        winner = contest.remembered()
-        if winner is None and trial is not None:
-            winner = self._race(contest, trial)
-        elif winner is None and (sample := sample_inputs(option.graph().inputs, option.shapes)) is not None:
-            with contextlib.suppress(UltraInferError):  # Made-up values may not suit the model.
-                winner = self._race(contest, sample)
+
+        benchmark = BackendBenchmark(with_precision, option, _describe_trial(trial))
+        winner = benchmark.cached_winner() or self._run_benchmark_at_load(benchmark, trial)
         if winner is None:
-            self._undecided = contest
-        return sorted(ranked, key=lambda one: one is not winner)
+            self._pending_benchmark = benchmark
+            return ranked
+        others = [candidate for candidate in ranked if candidate is not winner]
+        return [winner, *others]
 
-    def _race(self, contest: Contest, trial: "Trial") -> Candidate:
+    def _run_benchmark_at_load(self, benchmark: BackendBenchmark, trial: "Trial | None") -> Candidate | None:
+        """Return the winner on the trial, or else on made-up inputs. Return None if it takes a real input."""
+        if trial is not None:
+            return self._run_benchmark(benchmark, trial)
+        made_up_inputs = sample_inputs(self._option.graph().inputs, self._option.shapes)
+        if made_up_inputs is None:
+            return None
+        try:
+            return self._run_benchmark(benchmark, made_up_inputs)
+        except UltraInferError:
+            return None  # Made-up values may not suit the model.
+
+    def _run_benchmark(self, benchmark: BackendBenchmark, trial: "Trial") -> Candidate:
         @contextlib.contextmanager
-        def contestant(one: Candidate) -> Iterator[tuple[Callable[[], Sequence[Array]], str]]:
-            with self._on(one.name) as runtime:
-                yield (lambda: trial(runtime) if callable(trial) else runtime.infer(trial)), runtime.precision
+        def load_for_timing(candidate: Candidate) -> Iterator[TimedCall]:
+            with self._copy_on(candidate.name) as runtime:
+                if callable(trial):
+                    yield TimedCall(lambda: trial(runtime), runtime.precision)
+                else:
+                    yield TimedCall(lambda: runtime.infer(trial), runtime.precision)
 
-        return contest.run(contestant)
+        return benchmark.run(load_for_timing)
 
-    def _decide(self, inputs: Mapping[str, Array] | None) -> None:
-        """Makes a choice that had to wait for the first input. With None, stays on the present backend."""
-        if self._undecided is None:
-            return
-        with self._deciding:
-            if self._undecided and inputs is not None:
-                with self._loaded.gate as backend:
-                    backend.infer(inputs)  # An input that fails leaves the choice to the next one.
-                winner = selection.candidate(self._loaded.name, self._option)
-                self._loaded.gate.close()
-                try:
-                    winner = self._race(self._undecided, inputs)
-                finally:
-                    self._adopt(load_on(winner, self._option))
-                    self._undecided = None
-                self._warn()
-            self._undecided = None
+    def _run_pending_benchmark(self, inputs: Mapping[str, Array]) -> None:
+        """Time the backends on the first real input, and move to the winner."""
+        with self._benchmark_lock:
+            benchmark = self._pending_benchmark
+            if benchmark is None:
+                return  # Another thread settled the choice while this one waited for the lock.
+            with self._loaded.handle as backend:
+                backend.infer(inputs)  # If this input fails, the benchmark stays pending for the next one.
+
+            # The present backend is closed so as not to disturb the timing. It is loaded again if the benchmark fails.
+            winner = selection.candidate(self._loaded.name, self._option)
+            self._loaded.handle.close()
+            try:
+                winner = self._run_benchmark(benchmark, inputs)
+            finally:
+                self._use_backend(load_on(winner, self._option))
+                self._pending_benchmark = None
+            self._warn_of_defects()
+
+    def _cancel_pending_benchmark(self) -> None:
+        """Stay on the present backend for good, since buffers and states cannot move to another.
+
+        If another thread is running the benchmark, this waits for its result.
+        """
+        if self._pending_benchmark is not None:
+            with self._benchmark_lock:
+                self._pending_benchmark = None
 
 
-def _describe(trial: "Trial | None") -> object:
+def _describe_trial(trial: "Trial | None") -> object:
+    """Return what stands for a trial in a cache key: a function's name, or the shapes of inputs."""
+    if trial is None:
+        return None
     if callable(trial):
         return getattr(trial, "__qualname__", type(trial).__qualname__)
-    return trial and {name: np.shape(value) for name, value in trial.items()}
+    return {name: np.shape(value) for name, value in trial.items()}

@@ -1,31 +1,40 @@
-"""Which backends could run an option here."""
+"""The first stage of loading: finding the backends that could run an option on this machine."""
 
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
+from typing import cast
 
 from ultra_infer.base.errors import BackendUnavailableError, ModelError, UltraInferError, UnsupportedError
 from ultra_infer.contract import registry
 from ultra_infer.contract.backend import Backend, DeviceSupport, Probe
 from ultra_infer.contract.option import FASTEST, FLOAT_PRECISIONS, RuntimeOption
 from ultra_infer.graph import float_precision, is_quantised
+from ultra_infer.ir.graph import Graph
 from ultra_infer.ir.model_file import check_model_file
 from ultra_infer.runtime.inputs import check_ranges
 
 logger = logging.getLogger(__name__)
 
 REFUSALS = (BackendUnavailableError, ModelError, UnsupportedError)
+"""The errors with which a backend declines a model. After one of these, the next backend may be tried."""
 
 
 @dataclass(frozen=True)
 class Candidate:
+    """A backend that is installed and has the device that was asked for. It has not seen the model yet."""
+
     name: str
     backend: type[Backend]
     version: str
+    """The engine's version."""
     support: DeviceSupport
+    """What the backend can do on that device."""
 
 
 def probe(name: str, option: RuntimeOption) -> Probe:
+    """Return what the named backend finds on this machine. If the probe itself fails, the backend is unavailable."""
     try:
         return registry.backend_class(name).probe(option)
     except UltraInferError:
@@ -35,55 +44,92 @@ def probe(name: str, option: RuntimeOption) -> Probe:
 
 
 def candidate(name: str, option: RuntimeOption) -> Candidate:
-    """Raises unless the backend has the option's device."""
-    kind, possible = option.device_kind, registry.backend_class(name).devices
-    if kind not in possible:
-        raise BackendUnavailableError(f"{name} cannot use the {kind}: it runs only on {' and '.join(possible)}")
-    found = probe(name, option)
-    if kind not in found.devices:
-        reason = found.missing.get(kind) or f"it runs only on {' and '.join({**found.devices, **found.missing})}"
+    """Return the named backend as a candidate. Raise BackendUnavailableError unless it has the option's device."""
+    backend = registry.backend_class(name)
+    kind = option.device_kind
+    if kind not in backend.devices:
+        raise BackendUnavailableError(f"{name} cannot use the {kind}: it runs only on {' and '.join(backend.devices)}")
+
+    probed = probe(name, option)
+    if kind not in probed.devices:
+        known_kinds = {**probed.devices, **probed.missing}
+        reason = probed.missing.get(kind) or f"it runs only on {' and '.join(known_kinds)}"
         raise BackendUnavailableError(f"{name} cannot use the {kind}: {reason}")
-    support = found.devices[kind]
+
+    support = probed.devices[kind]
     if option.device_index >= support.count:
         raise BackendUnavailableError(f"{name} has no {option.device}: it finds {support.count}, counted from 0")
-    return Candidate(name, registry.backend_class(name), found.version, support)
+    return Candidate(name, backend, probed.version, support)
 
 
 def candidates(option: RuntimeOption) -> list[Candidate]:
-    """The named backend alone, or else all that have the device and a rank, the best first."""
+    """Return the backends to try, the best first.
+
+    If the option names a backend, that is the only one. Otherwise they are all that have the device and a rank.
+    """
     if option.backend not in (None, FASTEST):
         return [candidate(str(option.backend), option)]
-    found, reasons = [], []
+
+    available = []
+    reasons = []
     for name in registry.names():
         try:
-            found.append(candidate(name, option))
+            available.append(candidate(name, option))
         except BackendUnavailableError as error:
             logger.debug("%s", error)
             reasons.append(str(error))
-    ranked = sorted((c for c in found if c.support.rank is not None), key=lambda c: c.support.rank or 0)
+
+    ranked = [backend for backend in available if backend.support.rank is not None]
     if not ranked:
-        raise BackendUnavailableError(_listed(f"no backend can use the {option.device} here", reasons))
-    return ranked
+        raise BackendUnavailableError(_with_reasons(f"no backend can use the {option.device} here", reasons))
+    return sorted(ranked, key=lambda backend: backend.support.rank or 0)
 
 
 def check_model(option: RuntimeOption) -> None:
-    """Raises for what is wrong whichever backend is asked."""
+    """Raise if the model is unusable, or does not fit the option, whichever backend is asked."""
     if option.model_format != ".onnx":
-        check_model_file(option.model)  # type: ignore[arg-type]
+        check_model_file(cast(Path, option.model))  # Only a file can have another format.
         return
     graph = option.graph()
     check_ranges(option.shapes, graph.inputs)
-    if option.precision not in (None, *FLOAT_PRECISIONS) and not is_quantised(graph):
+    asks_for_integers = option.precision not in (None, *FLOAT_PRECISIONS)
+    if asks_for_integers and not is_quantised(graph):
         raise UnsupportedError(
             f"precision {option.precision} needs a quantised graph, and this one is "
             f"{float_precision(graph)}. A runtime never quantises a model by itself."
         )
 
 
+def check_support(candidate: Candidate, option: RuntimeOption, graph: Graph | None) -> None:
+    """Raise UnsupportedError if the backend lacks the precision, the file format or a type that the model passes.
+
+    `graph` is None for a model that is not ONNX.
+    """
+    support = candidate.support
+    if option.precision and option.precision not in support.precisions:
+        raise UnsupportedError(
+            f"it cannot compute in {option.precision} on this {option.device_kind}, "
+            f"only in {', '.join(support.precisions)}"
+        )
+
+    if graph is None:
+        formats = candidate.backend.formats
+        if option.model_format not in formats:
+            raise UnsupportedError(f"it reads {', '.join(formats)} files, not {option.model_format}")
+        return
+
+    for info in (*graph.inputs, *graph.outputs):
+        if info.dtype.name not in support.dtypes:
+            raise UnsupportedError(f"it cannot pass {info.dtype} in or out, which {info.name!r} needs")
+
+
 def all_refused(refusals: Sequence[UltraInferError]) -> UltraInferError:
-    kind = ModelError if any(isinstance(error, ModelError) for error in refusals) else UnsupportedError
-    return kind(_listed("no backend accepts this model", [str(error) for error in refusals]))
+    """Return one error that lists every backend's refusal. It is a ModelError if any of them blames the model."""
+    message = _with_reasons("no backend accepts this model", [str(refusal) for refusal in refusals])
+    if any(isinstance(refusal, ModelError) for refusal in refusals):
+        return ModelError(message)
+    return UnsupportedError(message)
 
 
-def _listed(headline: str, reasons: Sequence[str]) -> str:
+def _with_reasons(headline: str, reasons: Sequence[str]) -> str:
     return "\n  ".join([f"{headline}:", *reasons])

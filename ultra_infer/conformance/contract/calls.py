@@ -52,7 +52,7 @@ def outputs_come_in_the_models_order(subject: Subject) -> None:
 def inputs_are_bound_by_name(subject: Subject) -> None:
     z, a, runtime = floats(2, 3), floats(2, 3, seed=1), subject.load(_PAIR)
     expected = runtime.infer({"z": z, "a": a})[0].copy()
-    with runtime._loaded.gate as backend:  # A runtime would put them back in the model's order.
+    with runtime.loaded_backend.handle as backend:  # A runtime would put them back in the model's order.
         require_equal(backend.infer({"a": a, "z": z})[0], expected, "inputs are bound by position, not by name")
 
 
@@ -106,7 +106,7 @@ def any_memory_layout_gives_the_same(subject: Subject) -> None:
     }.items():
         expected = runtime.infer({"x": np.array(x, order="C")})[0].copy()
         require_equal(runtime.infer({"x": x})[0], expected, f"ignored strides: a {what} input")
-        with runtime._loaded.gate as backend:  # A runtime would hand over a C-ordered copy.
+        with runtime.loaded_backend.handle as backend:  # A runtime would hand over a C-ordered copy.
             require_equal(backend.infer({"x": x})[0], expected, f"ignored strides: a {what} input")
 
 

@@ -1,0 +1,70 @@
+"""Chains of graphs, which run one after another and pass tensors on by name, as the parts of a split model do."""
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from ultra_infer.base.errors import ModelError
+from ultra_infer.graph.splitting import MODEL_OUTPUTS_KEY
+from ultra_infer.ir.tensor import Array, TensorInfo
+from ultra_infer.runtime.inputs import InputChecker
+from ultra_infer.runtime.signature import Signature
+
+
+def chain_signature(parts: Mapping[str, Signature]) -> Signature:
+    """Return the signature of graphs that run in the order of `parts`, which has each one's signature by role.
+
+    The chain takes what no earlier part makes. It gives the outputs that the last part's metadata lists, as that of a
+    split model does, or else what no later part reads.
+    """
+    inputs: dict[str, TensorInfo] = {}
+    produced: dict[str, TensorInfo] = {}
+    unread: dict[str, TensorInfo] = {}
+    metadata: dict[str, str] = {}
+    for role, part in parts.items():
+        for info in part.inputs:
+            if info.name in produced:
+                _check_shapes_meet(role, taken=info, produced=produced[info.name])
+            else:
+                inputs.setdefault(info.name, info)
+            unread.pop(info.name, None)
+        for info in part.outputs:
+            produced[info.name] = info
+            unread[info.name] = info
+        metadata.pop(MODEL_OUTPUTS_KEY, None)  # Only the last part's list counts.
+        metadata.update(part.metadata)
+
+    listed_outputs = json.loads(metadata.get(MODEL_OUTPUTS_KEY, "[]"))
+    if listed_outputs and all(name in produced for name in listed_outputs):
+        outputs = [produced[name] for name in listed_outputs]
+    else:
+        outputs = list(unread.values())
+    return Signature(list(inputs.values()), outputs, metadata)
+
+
+def _check_shapes_meet(role: str, taken: TensorInfo, produced: TensorInfo) -> None:
+    """Raise ModelError if an earlier part gives a static shape that the graph `role` cannot take."""
+    if produced.is_static and not taken.accepts(produced.shape or ()):
+        raise ModelError(f"the graph {role!r} takes {taken}, and an earlier one gives {produced}")
+
+
+def run_chain(
+    parts: Mapping[str, Signature],
+    run_part: Callable[[str, Mapping[str, Array]], Sequence[Array]],
+    inputs: Mapping[str, Any],
+) -> list[Array]:
+    """Run the parts in order, each through `run_part(role, inputs)`, and return the chain's outputs."""
+    chain = chain_signature(parts)
+    tensors = InputChecker(chain.inputs, {})(inputs)
+
+    # A tensor is dropped after its last reader, so that a long chain does not hold all of them at once.
+    last_reader = {info.name: role for role, part in parts.items() for info in part.inputs}
+    for info in chain.outputs:
+        last_reader.pop(info.name, None)
+
+    for role, part in parts.items():
+        outputs = run_part(role, {info.name: tensors[info.name] for info in part.inputs})
+        tensors = {name: tensor for name, tensor in tensors.items() if last_reader.get(name) != role}
+        for info, output in zip(part.outputs, outputs, strict=True):
+            tensors[info.name] = output
+    return [tensors[info.name] for info in chain.outputs]
