@@ -1,4 +1,7 @@
-"""The errors and the warning. A message names the thing, what was expected, what came, and the mend."""
+"""The library's errors and its warning, and two helpers for messages about unknown words.
+
+A good message names the thing that is wrong, what was expected, what came instead, and how to fix it.
+"""
 
 import difflib
 from collections.abc import Iterable
@@ -13,7 +16,7 @@ class ConfigError(UltraInferError, ValueError):
 
 
 class InputError(UltraInferError, ValueError):
-    """What was given to a model is wrong. The model stays usable."""
+    """An input that was given to a model is wrong. The model stays usable."""
 
 
 class ModelError(UltraInferError, RuntimeError):
@@ -25,7 +28,7 @@ class BackendUnavailableError(UltraInferError, RuntimeError):
 
 
 class UnsupportedError(UltraInferError, RuntimeError):
-    """The request is valid, but this backend or builder cannot honour it."""
+    """The request is valid, but this backend or model builder cannot honour it."""
 
 
 class InferenceError(UltraInferError, RuntimeError):
@@ -37,15 +40,24 @@ class AccuracyWarning(UserWarning):
 
 
 def suggest(word: object, known: Iterable[str]) -> str:
-    """The end of a message about an unknown word: its near match, or else all the choices."""
-    choices = {choice.lower(): choice for choice in known}
-    if near := difflib.get_close_matches(str(word).lower(), choices, n=1):
-        return f"Did you mean {choices[near[0]]!r}?"
-    return f"Choose from: {', '.join(choices.values())}." if choices else "There are none."
+    """Return a sentence that ends a message about an unknown word.
+
+    The sentence offers the closest of the `known` words, or lists them all if none is close. Letter case is ignored.
+    """
+    spellings = {choice.lower(): choice for choice in known}
+    if not spellings:
+        return "There are none."
+    close_matches = difflib.get_close_matches(str(word).lower(), spellings, n=1)
+    if close_matches:
+        return f"Did you mean {spellings[close_matches[0]]!r}?"
+    return f"Choose from: {', '.join(spellings.values())}."
 
 
 def choose(what: str, value: object, known: Iterable[str]) -> str:
-    """One of `known`, whatever the letter case of `value`."""
+    """Return the lower-case word in `known` that `value` spells, in any letter case.
+
+    If there is none, raise a `ConfigError` that calls the setting `what`, as in "unknown precision 'fp61'".
+    """
     choices = list(known)
     word = str(value).strip().lower()
     if word not in choices:
