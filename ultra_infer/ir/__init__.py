@@ -1,1 +1,1 @@
-"""What a model is: its graph, nodes, weights, tensors and shapes."""
+"""The intermediate representation: an ONNX model's graph, nodes, weights, tensors and shapes."""

@@ -1,4 +1,4 @@
-"""What a model says about one of its inputs or outputs."""
+"""The description of a model's input or output, and the kinds of element type."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,41 +9,59 @@ from numpy.typing import DTypeLike, NDArray
 
 Array: TypeAlias = NDArray[Any]
 
+DYNAMIC = -1
+"""The size of a dimension that is known only at run time."""
+
+_TEXT_KINDS = "OUST"
+"""NumPy's codes for Python objects (which is how ONNX holds text), Unicode, bytes and variable-length strings."""
+
 
 @dataclass(frozen=True, init=False)
 class TensorInfo:
-    """A dimension of -1 is dynamic. `shape` is None where the model does not even state the rank."""
+    """The name, shape and element type of a model's input or output.
+
+    A dimension of -1 is dynamic. `shape` is None where the model does not even state the rank.
+    """
 
     name: str
     shape: tuple[int, ...] | None
     dtype: np.dtype[Any]
 
     def __init__(self, name: str, shape: Sequence[int] | None, dtype: DTypeLike) -> None:
+        if shape is not None:
+            shape = tuple(int(size) for size in shape)
+        # The class is frozen, so plain assignment would raise.
         object.__setattr__(self, "name", name)
-        object.__setattr__(self, "shape", None if shape is None else tuple(int(dim) for dim in shape))
+        object.__setattr__(self, "shape", shape)
         object.__setattr__(self, "dtype", np.dtype(dtype))
 
     @property
     def is_static(self) -> bool:
-        return self.shape is not None and -1 not in self.shape
+        """Whether the rank and every dimension are fixed."""
+        return self.shape is not None and DYNAMIC not in self.shape
 
     def accepts(self, shape: Sequence[int]) -> bool:
+        """Return whether an array of this shape has the tensor's rank and all of its fixed dimensions."""
         if self.shape is None:
             return True
-        return len(shape) == len(self.shape) and all(
-            wanted in (-1, got) for wanted, got in zip(self.shape, shape, strict=True)
-        )
+        if len(shape) != len(self.shape):
+            return False
+        return all(expected in (DYNAMIC, actual) for expected, actual in zip(self.shape, shape, strict=True))
 
     def __str__(self) -> str:
-        return f"{self.name}: {self.dtype}{'[...]' if self.shape is None else list(self.shape)}"
+        shape_text = "[...]" if self.shape is None else str(list(self.shape))
+        return f"{self.name}: {self.dtype}{shape_text}"
 
 
 def dtype_kind(dtype: np.dtype[Any]) -> str:
-    """'float', 'integer', 'bool', 'string' or 'complex'. Knows bfloat16, the 8-bit floats and int4 too."""
-    if dtype.kind in "OUST":
+    """Return 'float', 'integer', 'bool', 'string' or 'complex'. Any other type is its own kind, under its name."""
+    if dtype.kind in _TEXT_KINDS:
         return "string"
+    # NumPy's `kind` does not classify bfloat16, the 8-bit floats or int4, but their names do.
     if "float" in dtype.name:
         return "float"
     if "int" in dtype.name:
         return "integer"
-    return "complex" if dtype.kind == "c" else dtype.name
+    if dtype.kind == "c":
+        return "complex"
+    return dtype.name
