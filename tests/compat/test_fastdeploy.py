@@ -1,3 +1,5 @@
+"""Code that was written for FastDeploy, including PaddleX's runner, works unchanged."""
+
 import numpy as np
 import pytest
 
@@ -28,7 +30,9 @@ def test_a_paddle_model_is_refused_with_the_converters_name():
 def test_bound_tensors_are_read_and_filled_in_place(engine):
     option = ui.RuntimeOption(backend=engine)
     option.set_model_buffer(support.model(support.DOUBLE).SerializeToString())
-    runtime, x, y = ui.Runtime(option), np.ones((1, 2), np.float32), np.zeros((1, 2), np.float32)
+    runtime = ui.Runtime(option)
+    x = np.ones((1, 2), np.float32)
+    y = np.zeros((1, 2), np.float32)
     assert (runtime.num_inputs(), runtime.num_outputs(), runtime.get_output_info(0).name) == (1, 1, "y")
     runtime.bind_input_tensor("x", ui.FDTensor.from_numpy(x))
     runtime.zero_copy_infer()

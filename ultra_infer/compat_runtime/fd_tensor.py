@@ -5,7 +5,7 @@ from typing import Any, Self
 import numpy as np
 
 from ultra_infer.base.errors import InputError
-from ultra_infer.contract.buffer import Buffer, HostBuffer
+from ultra_infer.contract.buffer import Buffer, host_array
 from ultra_infer.ir.tensor import Array
 
 
@@ -43,10 +43,8 @@ class FDTensor:
     def numpy(self) -> Array:
         """Return the values as a NumPy array. Host memory is shared, and a device buffer is copied."""
         data = data_of(self)
-        if isinstance(data, HostBuffer):
-            return data.array
         if isinstance(data, Buffer):
-            return data.read()
+            return host_array(data)
         if isinstance(data, np.ndarray):
             return data
         return np.from_dlpack(data)

@@ -1,4 +1,4 @@
-"""The contract between the runtime and an engine."""
+"""`Backend`, the class through which the runtime uses an engine, and the results of probing one."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
@@ -9,17 +9,17 @@ from typing import Any, ClassVar
 import numpy as np
 
 from ultra_infer.base.errors import UnsupportedError
-from ultra_infer.contract.buffer import Buffer, HostBuffer
+from ultra_infer.contract.buffer import Buffer, HostBuffer, host_array
+from ultra_infer.contract.buffered_state import BufferedState
 from ultra_infer.contract.defects import Defect
-from ultra_infer.contract.option import RuntimeOption
-from ultra_infer.contract.state import BufferedState, State, StateSpec
+from ultra_infer.contract.option import DEVICES, RuntimeOption
+from ultra_infer.contract.state import State, StateSpec
 from ultra_infer.ir.graph import Graph
 from ultra_infer.ir.tensor import Array, TensorInfo
 
-_USUAL_DTYPES = (
-    *("bool", "float16", "float32", "float64"),
-    *("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
-)
+_FLOAT_DTYPES = ("float16", "float32", "float64")
+_INTEGER_DTYPES = ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64")
+_DEFAULT_DTYPES = ("bool", *_FLOAT_DTYPES, *_INTEGER_DTYPES)
 
 
 @dataclass(frozen=True)
@@ -27,13 +27,15 @@ class DeviceSupport:
     """What a backend can do on one kind of device."""
 
     precisions: Collection[str] = ("fp32",)
-    dtypes: Collection[str] = _USUAL_DTYPES
-    """NumPy's names of the types that a model's inputs and outputs may have; 'object' is text."""
+    """The values of `RuntimeOption.precision` that the backend honours."""
+    dtypes: Collection[str] = _DEFAULT_DTYPES
+    """NumPy's names for the types that a model's inputs and outputs may have. Text is 'object'."""
     rank: int | None = None
-    """Automatic selection tries the lowest first. With None, the backend runs only when it is named."""
+    """Automatic selection tries the lowest rank first. With None, the backend runs only when it is named."""
     count: int = 1
+    """How many devices of this kind there are."""
     hardware: str = ""
-    """The device's own name. Cached choices and programs are not carried to other hardware."""
+    """The device's product name. Cached choices and compiled programs are not reused on other hardware."""
 
 
 @dataclass(frozen=True)
@@ -41,55 +43,68 @@ class Probe:
     """What a backend finds on this machine."""
 
     version: str = ""
+    """The engine's version."""
     devices: Mapping[str, DeviceSupport] = field(default_factory=dict)
-    """By kind: 'cpu', 'gpu' or 'npu'."""
+    """The devices that it can use, by kind: 'cpu', 'gpu' or 'npu'."""
     missing: Mapping[str, str] = field(default_factory=dict)
-    """For each kind that it could serve but cannot here: why not, and the mend."""
+    """For each kind of device that it supports but cannot use here, the reason and how to fix it."""
     notes: tuple[str, ...] = ()
-    """What a user should know even though it works."""
+    """Anything that a user should know even though the backend works."""
 
 
 class Backend(ABC):
-    """A new backend writes the first four methods. docs/backends.md describes the rest.
+    """An adapter for one inference engine. An instance runs one model.
 
-    The class is made without arguments. Its module must import without the engine, so that `probe`
+    A new backend writes the four abstract methods. Everything else has a working default, which docs/backends.md
+    describes. The class is instantiated without arguments. Its module must import without the engine, so that `probe`
     can say what is missing.
     """
 
     formats: ClassVar[tuple[str, ...]] = (".onnx",)
-    devices: ClassVar[tuple[str, ...]] = ("cpu", "gpu", "npu")
-    """The kinds that it could ever serve, its usual one first. It is not probed for any other."""
+    """The suffixes of the model files that `init` reads."""
+    devices: ClassVar[tuple[str, ...]] = DEVICES
+    """The kinds of device that the backend could ever use, its default first. It is not probed for any other."""
     defects: ClassVar[Sequence[Defect]] = ()
+    """The engine's known defects. The runtime checks every node against them before it calls `init`."""
     thread_safe: ClassVar[bool] = False
-    """With False, the runtime lets one call in at a time."""
+    """Whether several threads may run the model at once. If not, the runtime lets one call in at a time."""
 
     @abstractmethod
     def init(self, option: RuntimeOption) -> None:
-        """Compiles `option.graph()`, or the file `option.model` if that has one of the other `formats`."""
+        """Compile `option.graph()`, or the file `option.model` if that is in one of the other `formats`."""
 
     @abstractmethod
     def infer(self, inputs: Mapping[str, Array]) -> list[Array]:
-        """The inputs come checked, but may be strided or read-only. The outputs become the caller's."""
+        """Run the model, and return its outputs in order.
+
+        The inputs have been checked, but may be strided or read-only. The outputs become the caller's, so the engine
+        must not reuse their memory.
+        """
 
     @abstractmethod
-    def get_input_infos(self) -> list[TensorInfo]: ...
+    def get_input_infos(self) -> list[TensorInfo]:
+        """Return the model's inputs, in order."""
 
     @abstractmethod
-    def get_output_infos(self) -> list[TensorInfo]: ...
+    def get_output_infos(self) -> list[TensorInfo]:
+        """Return the model's outputs, in order."""
 
     @classmethod
     def probe(cls, option: RuntimeOption) -> Probe:
-        """Looks for the engine and its devices, without loading a model."""
+        """Look for the engine and its devices, without loading a model."""
         return Probe(devices={"cpu": DeviceSupport()})
 
     @classmethod
     def lower(cls, graph: Graph, option: RuntimeOption) -> Graph:
-        """Rewrites what this engine runs better another way. Keeps tensor names, and all it does not know."""
+        """Return the graph, rewritten into the forms that this engine runs best.
+
+        The result must keep the names of tensors, and every node that the backend does not recognise.
+        """
         return graph
 
     @classmethod
     def convert(cls, graph: Graph, folder: Path, option: RuntimeOption) -> Path:
-        """Writes the graph into `folder` in a format that `init` reads."""
+        """Write the graph into `folder` in a format that `init` reads, and return the model's file."""
         if ".onnx" not in cls.formats:
             raise UnsupportedError(f"it reads only {', '.join(cls.formats)} files, and cannot convert ONNX")
         return graph.save(folder / "model.onnx").file()
@@ -98,42 +113,47 @@ class Backend(ABC):
     def quantise(
         cls, graph: Graph, samples: Sequence[Mapping[str, Array]], spared: Collection[str], path: Path
     ) -> bool:
-        """Writes the graph to `path` in int8, with standard Q/DQ nodes that suit `samples`. False if it has no tool.
+        """Write an int8 version of the graph to `path`, and return True. Return False if the backend has no such tool.
 
-        The nodes that make the tensors in `spared` stay in floats.
+        The version uses the standard QuantizeLinear and DequantizeLinear nodes, calibrated on `samples`. The nodes
+        that compute the tensors named in `spared` stay in floating point.
         """
         return False
 
     def allocate(self, info: TensorInfo) -> Buffer:
-        """Zeroed memory where the engine computes. Dynamic dimensions start empty."""
+        """Return zeroed memory for a tensor, where the engine computes. A dynamic dimension starts with size 0."""
         return HostBuffer.zeros(info)
 
     def borrow(self, array: Any) -> Buffer:
-        """Another library's device array (DLPack or the CUDA array interface) as a buffer, with no copy."""
+        """Wrap another library's device array as a buffer, without a copy.
+
+        The array offers DLPack or the CUDA array interface.
+        """
         raise UnsupportedError(
             f"this backend cannot use a {type(array).__name__} in device memory. Copy it to a NumPy array."
         )
 
     def infer_into(self, inputs: Mapping[str, Buffer], outputs: Mapping[str, Buffer]) -> None:
-        """Runs on buffers, and fills those of the outputs that are asked for.
+        """Run the model on buffers, and fill those in `outputs`, which may leave some of the model's outputs out.
 
-        Each is a `HostBuffer`, or came from this backend's `allocate` or `borrow`.
+        Each buffer is a `HostBuffer`, or came from this backend's `allocate` or `borrow`.
         """
-        arrays = {name: b.array if isinstance(b, HostBuffer) else b.read() for name, b in inputs.items()}
+        arrays = {name: host_array(buffer) for name, buffer in inputs.items()}
         for info, result in zip(self.get_output_infos(), self.infer(arrays), strict=True):
-            if isinstance(buffer := outputs.get(info.name), HostBuffer):
+            buffer = outputs.get(info.name)
+            if isinstance(buffer, HostBuffer):
                 buffer.adopt(np.asarray(result, order="C"))
             elif buffer is not None:
                 buffer.write(result)
 
     def new_state(self, spec: StateSpec, slots: int) -> State:
-        """Tensors that feed back from step to step and stay on the device, for `slots` sequences."""
+        """Return the state, such as a KV cache, for `slots` sequences. It stays on the device between steps."""
         return BufferedState(self, spec, slots)
 
     @classmethod
     def device_memory(cls, option: RuntimeOption) -> int | None:
-        """The bytes in use on the option's device, by all processes. None for a CPU, or where it is not known."""
+        """Return the bytes that all processes use on the option's device, or None for a CPU or if it is not known."""
         return None
 
     def close(self) -> None:  # noqa: B027
-        """Frees everything. It is also called after `init` has failed halfway."""
+        """Free everything that the backend holds. This is also called after `init` has failed halfway."""

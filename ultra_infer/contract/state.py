@@ -1,26 +1,25 @@
-"""State that a model carries from step to step, such as a decoder's keys and values."""
+"""The state that a model carries from step to step, such as a decoder's KV cache.
+
+A `StateSpec` says which of the model's outputs feed which inputs at the next step. A `State` holds those tensors.
+"""
 
 import json
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
 from dataclasses import asdict, dataclass
-from typing import TYPE_CHECKING, Protocol, Self
-
-import numpy as np
+from typing import Protocol, Self
 
 from ultra_infer.base.errors import ModelError
-from ultra_infer.contract.buffer import Buffer, HostBuffer
-from ultra_infer.ir.tensor import Array, TensorInfo
-
-if TYPE_CHECKING:
-    from ultra_infer.contract.backend import Backend
+from ultra_infer.ir.tensor import Array
 
 _METADATA_KEY = "ultra_infer.state"
 
 
 @dataclass(frozen=True)
 class StateTensor:
-    """`output` is `input` with the step's new positions appended along `axis`. Axis 0 is the batch."""
+    """The names of an input and of the output that feeds it at the next step.
+
+    The output is the input with the step's new positions appended along `axis`. Axis 0 is the batch.
+    """
 
     input: str
     output: str
@@ -29,116 +28,60 @@ class StateTensor:
 
 @dataclass(frozen=True)
 class StateSpec:
-    """Which outputs feed which inputs, and which other inputs the state fills in."""
+    """A description of a model's state: which outputs feed which inputs, and which other inputs the state fills in."""
 
     tensors: tuple[StateTensor, ...]
     tokens: str
-    """The caller's input whose axis 1 counts a step's new positions."""
+    """The name of the caller's input whose axis 1 counts a step's new positions."""
     positions: str | None = None
-    """[batch, new]: the index of each new position in its sequence."""
+    """The name of an input of shape [batch, new] that takes the index of each new position in its sequence."""
     mask: str | None = None
-    """[batch, past + new]: 1 at each position that counts."""
+    """The name of an input of shape [batch, past + new] that takes a 1 for each position to attend to."""
     lengths: str | None = None
-    """[batch]: how many positions each row had before this step."""
+    """The name of an input of shape [batch] that takes how many positions each row had before this step."""
 
     @property
     def owned(self) -> set[str]:
-        """The inputs that the caller of `step` leaves out."""
-        filled = (self.positions, self.mask, self.lengths)
-        return {tensor.input for tensor in self.tensors} | {name for name in filled if name}
+        """The names of the inputs that the state provides, and that the caller of `step` therefore leaves out."""
+        fed_back = {tensor.input for tensor in self.tensors}
+        filled_in = {name for name in (self.positions, self.mask, self.lengths) if name}
+        return fed_back | filled_in
 
     def to_metadata(self) -> dict[str, str]:
+        """Return the entry of ONNX metadata with which a model carries this description."""
         return {_METADATA_KEY: json.dumps(asdict(self))}
 
     @classmethod
     def from_metadata(cls, metadata: Mapping[str, str]) -> Self | None:
+        """Return the description in a model's metadata, or None if it has none."""
         if _METADATA_KEY not in metadata:
             return None
         try:
             fields = json.loads(metadata[_METADATA_KEY])
-            return cls(**fields | {"tensors": tuple(StateTensor(**tensor) for tensor in fields["tensors"])})
+            fields["tensors"] = tuple(StateTensor(**tensor) for tensor in fields["tensors"])
+            return cls(**fields)
         except (ValueError, TypeError, KeyError) as error:
             raise ModelError(f"the model's metadata {_METADATA_KEY!r} is damaged: {error}") from error
 
 
 class State(Protocol):
-    """One slot per sequence. The runtime checks every argument before a backend's state sees it.
+    """A backend's storage for the state of several sequences, each in a numbered slot.
 
-    One that reads a prompt far faster in one step than in several may set `first_step` to the most tokens for that.
+    The runtime checks every argument before a state sees it. A state that reads a prompt far faster in one step than
+    in several may have an attribute `first_step`: the most tokens that it would read into an empty slot at once.
     """
 
     def step(self, inputs: Mapping[str, Array], slots: Sequence[int], fetch: Sequence[str]) -> list[Array]:
-        """Advances `slots`, all or none. Each input and each fetched output has one row per slot."""
+        """Run the model once for the sequences in `slots`, and return the outputs that `fetch` names.
 
-    def length(self, slot: int) -> int: ...
-
-    def truncate(self, slot: int, length: int) -> None:
-        """Forgets all but the first `length` positions."""
-
-    def close(self) -> None: ...
-
-
-class BufferedState:
-    """The state that any backend gets: slots run one by one, between two sets of buffers that swap."""
-
-    def __init__(self, backend: "Backend", spec: StateSpec, slots: int) -> None:
-        self._backend, self._spec = backend, spec
-        self._infos = {info.name: info for info in backend.get_input_infos()}
-        self._output_infos = {info.name: info for info in backend.get_output_infos()}
-        self._lengths = [0] * slots
-        with ExitStack() as stack:
-            empty = [self._empty(tensor) for tensor in spec.tensors]
-            self._past, self._next = (
-                [[stack.enter_context(backend.allocate(info)) for info in empty] for _ in range(slots)]
-                for _ in range(2)
-            )
-            self._stack = stack.pop_all()
-
-    def _empty(self, tensor: StateTensor) -> TensorInfo:
-        info = self._infos[tensor.input]
-        shape = [1 if axis == 0 else 0 if axis == tensor.axis else dim for axis, dim in enumerate(info.shape or ())]
-        if not 0 < tensor.axis < len(shape) or -1 in shape:
-            raise ModelError(f"only the batch and axis {tensor.axis} of a state may be dynamic, got {info}")
-        return TensorInfo(info.name, shape, info.dtype)
-
-    def step(self, inputs: Mapping[str, Array], slots: Sequence[int], fetch: Sequence[str]) -> list[Array]:
-        new = inputs[self._spec.tokens].shape[1]
-        rows = [
-            self._run({name: value[row : row + 1] for name, value in inputs.items()}, slot, new, fetch)
-            for row, slot in enumerate(slots)
-        ]
-        results = rows[0] if len(rows) == 1 else [np.concatenate(parts) for parts in zip(*rows, strict=True)]
-        for slot in slots:
-            self._past[slot], self._next[slot] = self._next[slot], self._past[slot]
-            self._lengths[slot] += new
-        return results
-
-    def _run(self, inputs: dict[str, Array], slot: int, new: int, fetch: Sequence[str]) -> list[Array]:
-        spec, past = self._spec, self._lengths[slot]
-        for name, value in (
-            (spec.positions, np.arange(past, past + new)[None]),
-            (spec.mask, np.ones((1, past + new))),
-            (spec.lengths, np.array([past])),
-        ):
-            if name:
-                inputs[name] = value.astype(self._infos[name].dtype)
-        bound: dict[str, Buffer] = {name: HostBuffer(value, borrowed=True) for name, value in inputs.items()}
-        bound.update(zip((tensor.input for tensor in spec.tensors), self._past[slot], strict=True))
-        outputs: dict[str, Buffer] = {name: HostBuffer.zeros(self._output_infos[name]) for name in fetch}
-        outputs.update(zip((tensor.output for tensor in spec.tensors), self._next[slot], strict=True))
-        self._backend.infer_into(bound, outputs)
-        return [outputs[name].read() for name in fetch]
+        Each input and each output has one row per slot. If the step fails, no slot advances.
+        """
 
     def length(self, slot: int) -> int:
-        return self._lengths[slot]
+        """Return how many positions a slot holds."""
 
     def truncate(self, slot: int, length: int) -> None:
-        if length == self._lengths[slot]:
-            return
-        for tensor, past, kept in zip(self._spec.tensors, self._past[slot], self._next[slot], strict=True):
-            kept.write(past.read().take(np.arange(length), tensor.axis))
-        self._past[slot], self._next[slot] = self._next[slot], self._past[slot]
-        self._lengths[slot] = length
+        """Forget all but the first `length` positions of a slot."""
 
     def close(self) -> None:
-        self._stack.close()
+        """Free the memory of all slots."""

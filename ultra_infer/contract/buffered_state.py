@@ -1,0 +1,144 @@
+"""`BufferedState`, the `State` that a backend gets unless it implements a faster one."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+from ultra_infer.base.errors import ModelError
+from ultra_infer.contract.buffer import Buffer, HostBuffer
+from ultra_infer.contract.state import StateSpec, StateTensor
+from ultra_infer.ir.tensor import DYNAMIC, Array, TensorInfo
+
+
+class BufferRunner(Protocol):
+    """The methods of a `Backend` that `BufferedState` calls."""
+
+    def get_input_infos(self) -> list[TensorInfo]:
+        """Return the model's inputs."""
+
+    def get_output_infos(self) -> list[TensorInfo]:
+        """Return the model's outputs."""
+
+    def allocate(self, info: TensorInfo) -> Buffer:
+        """Return zeroed memory where the engine computes."""
+
+    def infer_into(self, inputs: Mapping[str, Buffer], outputs: Mapping[str, Buffer]) -> None:
+        """Run the model on buffers."""
+
+
+@dataclass
+class _SlotBuffers:
+    """The state of one sequence. Each list has a buffer for every tensor of the `StateSpec`, in its order."""
+
+    current: list[Buffer]
+    """The state so far, which the next step reads."""
+    scratch: list[Buffer]
+    """Where the next step writes the new state."""
+    length: int = 0
+
+    def commit(self, length: int) -> None:
+        """Make what was written to `scratch` the current state, which has `length` positions."""
+        self.current, self.scratch = self.scratch, self.current
+        self.length = length
+
+
+class BufferedState:
+    """A state that works on any backend, by running the slots one at a time.
+
+    Each slot has two sets of buffers. A step reads one and writes the other, and they swap only once every slot of
+    the step has run. So a step that fails changes nothing.
+    """
+
+    def __init__(self, backend: BufferRunner, spec: StateSpec, slots: int) -> None:
+        self._backend = backend
+        self._spec = spec
+        self._input_infos = {info.name: info for info in backend.get_input_infos()}
+        self._output_infos = {info.name: info for info in backend.get_output_infos()}
+        empty_infos = [self._info_of_empty_state(tensor) for tensor in spec.tensors]
+
+        self._slots: list[_SlotBuffers] = []
+        with ExitStack() as stack:
+            for _ in range(slots):
+                current = [stack.enter_context(backend.allocate(info)) for info in empty_infos]
+                scratch = [stack.enter_context(backend.allocate(info)) for info in empty_infos]
+                self._slots.append(_SlotBuffers(current, scratch))
+            self._open_buffers = stack.pop_all()
+
+    def step(self, inputs: Mapping[str, Array], slots: Sequence[int], fetch: Sequence[str]) -> list[Array]:
+        """Run the model for each slot on its row of the inputs, and return the outputs that `fetch` names."""
+        new_length = inputs[self._spec.tokens].shape[1]
+        stepped_slots = [self._slots[slot] for slot in slots]
+
+        outputs_by_row = []
+        for row, slot in enumerate(stepped_slots):
+            row_inputs = {name: array[row : row + 1] for name, array in inputs.items()}
+            row_inputs.update(self._position_inputs(slot.length, new_length))
+            outputs_by_row.append(self._run_slot(slot, row_inputs, fetch))
+        outputs = _join_rows(outputs_by_row)
+
+        for slot in stepped_slots:
+            slot.commit(slot.length + new_length)
+        return outputs
+
+    def length(self, slot: int) -> int:
+        """Return how many positions a slot holds."""
+        return self._slots[slot].length
+
+    def truncate(self, slot: int, length: int) -> None:
+        """Forget all but the first `length` positions of a slot. What is kept is copied through host memory."""
+        buffers = self._slots[slot]
+        if length == buffers.length:
+            return
+        kept_positions = np.arange(length)
+        for tensor, current, scratch in zip(self._spec.tensors, buffers.current, buffers.scratch, strict=True):
+            scratch.write(current.read().take(kept_positions, tensor.axis))
+        buffers.commit(length)
+
+    def close(self) -> None:
+        """Free the buffers of all slots."""
+        self._open_buffers.close()
+
+    def _info_of_empty_state(self, tensor: StateTensor) -> TensorInfo:
+        """Return a state tensor's shape and type for one sequence that has no positions yet."""
+        info = self._input_infos[tensor.input]
+        shape = list(info.shape or ())
+        has_sequence_axis = 0 < tensor.axis < len(shape)
+        if has_sequence_axis:
+            shape[0] = 1
+            shape[tensor.axis] = 0
+        if not has_sequence_axis or DYNAMIC in shape:
+            raise ModelError(f"only the batch and axis {tensor.axis} of a state may be dynamic, got {info}")
+        return TensorInfo(info.name, shape, info.dtype)
+
+    def _position_inputs(self, past_length: int, new_length: int) -> dict[str, Array]:
+        """Return those of the positions, the mask and the lengths that the model takes, for one row."""
+        spec = self._spec
+        total_length = past_length + new_length
+        inputs: dict[str, Array] = {}
+        if spec.positions:
+            inputs[spec.positions] = np.arange(past_length, total_length)[np.newaxis]
+        if spec.mask:
+            inputs[spec.mask] = np.ones((1, total_length))
+        if spec.lengths:
+            inputs[spec.lengths] = np.array([past_length])
+        return {name: array.astype(self._input_infos[name].dtype) for name, array in inputs.items()}
+
+    def _run_slot(self, slot: _SlotBuffers, arrays: Mapping[str, Array], fetch: Sequence[str]) -> list[Array]:
+        """Run the model on one row, write the slot's new state to its scratch buffers, and return the outputs."""
+        inputs: dict[str, Buffer] = {name: HostBuffer(array, borrowed=True) for name, array in arrays.items()}
+        outputs: dict[str, Buffer] = {name: HostBuffer.zeros(self._output_infos[name]) for name in fetch}
+        for tensor, current, scratch in zip(self._spec.tensors, slot.current, slot.scratch, strict=True):
+            inputs[tensor.input] = current
+            outputs[tensor.output] = scratch
+        self._backend.infer_into(inputs, outputs)
+        return [outputs[name].read() for name in fetch]
+
+
+def _join_rows(outputs_by_row: Sequence[list[Array]]) -> list[Array]:
+    """Return each output with the rows of all slots joined along the batch axis."""
+    if len(outputs_by_row) == 1:
+        return outputs_by_row[0]
+    return [np.concatenate(rows) for rows in zip(*outputs_by_row, strict=True)]
