@@ -109,6 +109,7 @@ def describe_object(value) -> dict:
 @pytest.mark.parametrize("name", [f"ultra_infer{suffix}" for suffix in MODULES])
 def test_a_module_keeps_its_names(as_released, name):
     module = importlib.import_module(name)
+    ui.GenerationConfig()  # Its signature lists its fields only after its first use.
     listing = {}
     # ray_serve has no __all__.
     for public_name in getattr(module, "__all__", ["NAME", "build", "serve"]):
