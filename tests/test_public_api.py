@@ -6,7 +6,7 @@ import pytest
 
 import support
 import ultra_infer as ui
-from ultra_infer import conformance, debug, graph
+from ultra_infer import conformance, debug, graph, nn
 
 NAMES = {
     ui: """AccuracyWarning Backend BackendUnavailableError Buffer Cache ConfigError Defect DeviceBuffer DeviceSupport
@@ -17,7 +17,11 @@ NAMES = {
     graph: """GraphBuilder Node Replacement WeightFile cached_attention computing_in convert_floats
         pruned quantised_projection expand float_precision SATURATION lacks_vnni
         inline_functions is_external is_quantised lower_opset nodes_of pack replace_nodes replacing subgraphs unpack""",
-    conformance: "Result contract_tests run_contract run_operators",
+    nn: """Architecture Checkpoint Config Family LanguageModel NameScope Picture Tiling
+        Activation AttentionCache Conv2d ConvBatchNorm DecoderInputs Embedding FusedProjection LayerNorm Linear MLP
+        Projection RMSNorm RopeParameters Rotary activate attend
+        DECODER DECODER_OPSET FIRST_LOGIT IMAGE_ROWS VISION WEIGHT_PRECISIONS""",
+    conformance: "Result contract_tests family_tests run_contract run_operators",
     debug: "Diff Divergence Layer Trace TracedTensor diff diff_traces trace",
 }
 

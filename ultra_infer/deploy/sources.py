@@ -80,7 +80,7 @@ def resolve(located: Path | ModelFolder, precision: str | None, cache: Cache) ->
         check_model_file(located)
         return Source({MAIN: located}, task="detect" if ultralytics.is_detector(located) else None)
     if conversion.is_buildable(located):
-        architecture = conversion.ARCHITECTURES[str(conversion.architecture_name(located))]
+        architecture = conversion.architecture_of(located)
         graphs = conversion.convert(located, precision, cache)
         return Source(graphs, located, architecture.task, bool(architecture.weight_precisions), built=True)
     task = _task_of(located)

@@ -1,64 +1,53 @@
-"""Pictures as a decoder's tokens, in Idefics3's way: square tiles, and then the whole picture."""
+"""Pictures as a decoder's tokens. The model's family cuts a picture into tiles, and the vision graph encodes them."""
 
 import hashlib
-import math
 import threading
 from collections.abc import Iterable, Iterator
-from typing import Any, Literal
 
-from PIL import Image
-from pydantic import Field
-
-from ultra_infer.base.settings import StrictModel
+from ultra_infer import nn
 from ultra_infer.ir.tensor import Array
 from ultra_infer.media.image import ChannelOrder, ImageLike, read_image
 from ultra_infer.media.preprocess import Preprocessor
 from ultra_infer.media.steps import Normalize, Step
+from ultra_infer.models.conversion import tiling_of
 from ultra_infer.runtime.graph_set import GraphSet
 from ultra_infer.sources.folder import ModelFolder
 from ultra_infer.sources.huggingface import parse_config
 from ultra_infer.sources.image_processor import FILE
 
-VISION = "vision"
+VISION = nn.VISION
+"""The role of the graph that encodes a tile."""
+
 MARK = "<image>"
-"""Where a chat template puts a picture."""
-_FRAME, _WHOLE = "<fake_token_around_image>", "<global-img>"
+"""The text that a chat template writes where a picture goes."""
+
 LONGEST_SIDE = 4096
+"""The most that the option `image_size` may be."""
 
-
-class _Edge(StrictModel):
-    longest_edge: int = Field(ge=1, le=LONGEST_SIDE)
-
-
-class _Config(StrictModel):
-    do_resize: bool = True
-    size: _Edge = _Edge(longest_edge=1456)
-    max_image_size: _Edge = _Edge(longest_edge=364)
-    do_image_splitting: bool = True
-    resample: Literal[0, 1, 2, 3, 4, 5] = 1
-    rescale_factor: float = 1 / 255
-    image_mean: tuple[float, float, float] = (0.5, 0.5, 0.5)
-    image_std: tuple[float, float, float] = (0.5, 0.5, 0.5)
-    do_rescale: Literal[True] = True
-    do_normalize: Literal[True] = True
-    # Every picture is made RGB, and no tile needs padding.
-    do_convert_rgb: bool = True
-    do_pad: bool = True
-    image_processor_type: str = ""
-    processor_class: str = ""
+_HASH_BYTES = 5
+"""How much of a tile's hash goes into its ids, which must still fit in 64 bits once multiplied by its tokens."""
 
 
 class Tile:
-    """Its `ids` are negative, and follow from its pixels, so that a prompt with the same picture shares its prefix."""
+    """A part of a picture that the vision graph encodes in one run, and the tokens that stand for it in a prompt.
 
-    def __init__(self, picture: Image.Image, tokens: int) -> None:
-        first = int.from_bytes(hashlib.sha256(picture.tobytes()).digest()[:5]) * tokens + 1
-        self.picture, self.ids = picture, range(-first, -first - tokens, -1)
+    Its `ids` are negative and follow from its pixels, so that prompts with the same picture share their KV cache.
+    """
+
+    def __init__(self, picture: nn.Picture, tokens: int) -> None:
+        pixel_hash = int.from_bytes(hashlib.sha256(picture.tobytes()).digest()[:_HASH_BYTES])
+        first_id = -(pixel_hash * tokens + 1)
+        self.picture = picture
+        self.ids = range(first_id, first_id - tokens, -1)
         self.rows: Array | None = None
+        """The embedding of each of its tokens, once it has been encoded."""
 
 
 class ImageEncoder:
-    """Loads at the first picture."""
+    """Turns pictures into tiles, and tiles into embeddings. The vision graph is loaded when it is first needed.
+
+    `size` and `split` are the options `image_size` and `image_splitting`. None leaves them to the checkpoint.
+    """
 
     def __init__(
         self,
@@ -68,40 +57,31 @@ class ImageEncoder:
         split: bool | None,
         channel_order: ChannelOrder,
     ) -> None:
-        values: dict[str, Any] = {key: value for key, value in folder.json(FILE).items() if value is not None}
-        self._config = config = parse_config(_Config, values, f"{FILE} of {folder.name}")
-        self._size = size or (config.size.longest_edge if config.do_resize else None)
-        self._split = config.do_image_splitting if split is None else split
-        self._graphs, self._channel_order = graphs, channel_order
-        self._tokens = (graphs.signature(VISION).outputs[0].shape or (0, 0))[1]
-        normalize = Normalize(scale=config.rescale_factor, mean=config.image_mean, std=config.image_std)
-        self._normalize = Preprocessor([Step(normalize=normalize)])
+        settings = {key: value for key, value in folder.json(FILE).items() if value is not None}
+        tiling = parse_config(tiling_of(folder), settings, f"{FILE} of {folder.name}")
+        normalize = Normalize(scale=tiling.rescale_factor, mean=tiling.image_mean, std=tiling.image_std)
+        rows_shape = graphs.signature(VISION).outputs[0].shape
+        self._graphs = graphs
+        self._tiling = tiling
+        self._size = size
+        self._split = split
+        self._channel_order = channel_order
+        self._preprocessor = Preprocessor([Step(normalize=normalize)])
+        self._tokens_per_tile = rows_shape[1] if rows_shape else 0
 
     def layout(self, image: ImageLike) -> Iterator[str | Tile]:
-        """Cheap: a tile is encoded only when the decoder gets to it."""
-        picture, side = read_image(image, self._channel_order), self._config.max_image_size.longest_edge
-        if size := self._size or (max(picture.size) > LONGEST_SIDE and LONGEST_SIDE):
-            picture = self._resized(picture, _scaled(picture.size, size, even=True))
-        if self._split:
-            width, height = _scaled(picture.size, math.ceil(max(picture.size) / side) * side, even=False)
-            columns, rows = (max(math.ceil(length / side), 1) for length in (width, height))
-            picture = self._resized(picture, (columns * side, rows * side))
-            for row in range(rows if rows * columns > 1 else 0):
-                for column in range(columns):
-                    yield f"{_FRAME}<row_{row + 1}_col_{column + 1}>"
-                    yield Tile(
-                        picture.crop((column * side, row * side, (column + 1) * side, (row + 1) * side)), self._tokens
-                    )
-                yield "\n" if row + 1 < rows else "\n\n"
-        yield _FRAME + _WHOLE
-        yield Tile(self._resized(picture, (side, side)), self._tokens)
-        yield _FRAME
+        """Yield the text and the tiles that stand for an image. A tile is encoded only when the decoder gets to it."""
+        picture = read_image(image, self._channel_order)
+        for part in self._tiling.layout(picture, self._size, self._split):
+            yield part if isinstance(part, str) else Tile(part, self._tokens_per_tile)
 
     def inputs(self, tile: Tile) -> dict[str, Array]:
-        return {"pixel_values": self._normalize(tile.picture)[0][None]}
+        """Return the vision graph's inputs for a tile."""
+        pixels = self._preprocessor(tile.picture)[0]
+        return {"pixel_values": pixels[None]}
 
     def encode(self, tiles: Iterable[Tile], stop: threading.Event | None = None) -> bool:
-        """False if it was stopped first."""
+        """Encode the tiles that have not been encoded yet. Return False if `stop` was set before the last."""
         with self._graphs.loop(VISION):
             for tile in tiles:
                 if stop and stop.is_set():
@@ -110,19 +90,12 @@ class ImageEncoder:
         return True
 
     def rows(self, tile: Tile) -> Array:
+        """Return a tile's embeddings, [tokens, hidden size], and encode it first if need be."""
         if tile.rows is None:
-            tile.rows = self._graphs.run(VISION, self.inputs(tile))[0][0]
+            batch_of_rows = self._graphs.run(VISION, self.inputs(tile))[0]
+            tile.rows = batch_of_rows[0]
         return tile.rows
 
     def load(self) -> None:
+        """Load the vision graph now."""
         self._graphs.load(only=VISION)
-
-    def _resized(self, picture: Image.Image, size: tuple[int, int]) -> Image.Image:
-        return picture.resize(size, Image.Resampling(self._config.resample))
-
-
-def _scaled(size: tuple[int, int], longest: int, even: bool) -> tuple[int, int]:
-    width, height = size
-    shorter = int(longest / (width / height)) if width >= height else int(longest * (width / height))
-    shorter = max(shorter + (shorter % 2 if even else 0), 1)
-    return (longest, shorter) if width >= height else (shorter, longest)

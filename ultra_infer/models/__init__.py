@@ -1,1 +1,1 @@
-"""From a checkpoint, in a folder or on the hub, to ONNX graphs."""
+"""From a checkpoint to ONNX graphs: one file for each model family, and the exporter for all other models."""

@@ -1,75 +1,140 @@
-"""The architectures that are built from safetensors, and converting one through the cache."""
+"""Converting a safetensors checkpoint to ONNX through the cache, and asking its family about its defaults."""
 
 import logging
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from ultra_infer import nn
 from ultra_infer.base.cache import Cache
 from ultra_infer.base.errors import UnsupportedError
-from ultra_infer.models import decoder, detr, idefics3, resnet, vit
-from ultra_infer.models.architecture import Architecture
-from ultra_infer.models.checkpoint import weight_files
+from ultra_infer.models.families import InstalledFamily, architecture_in, installed_families
+from ultra_infer.nn.checkpoint import CONFIG_FILE
+from ultra_infer.nn.weights import open_weights, weight_files
 from ultra_infer.sources.folder import ModelFolder
 
 logger = logging.getLogger(__name__)
 
-
-ARCHITECTURES: dict[str, Architecture] = {
-    name: architecture
-    for module in (resnet, vit, detr, decoder, idefics3)
-    for name, architecture in module.ARCHITECTURES.items()
-}
+_FALLBACK_CONTEXT = 2048
+"""The context length where neither config.json nor an installed family states one."""
 
 
 def architecture_name(folder: ModelFolder) -> str | None:
-    names = folder.json("config.json").get("architectures") if "config.json" in folder else None
-    return str(names[0]) if isinstance(names, list) and names else None
+    """Return the architecture that the folder's config.json names, if there is one."""
+    return architecture_in(_config_of(folder))
 
 
 def is_buildable(folder: ModelFolder) -> bool:
-    known = ARCHITECTURES.get(str(architecture_name(folder)))
-    return bool(known and known.fits(folder) and weight_files(folder))
+    """Return whether the folder has safetensors weights of a model that an installed family builds."""
+    name = architecture_name(folder)
+    if name is None or name not in installed_families().architectures() or not weight_files(folder):
+        return False
+    return architecture_of(folder).fits(_config_of(folder))
 
 
 def why_not_buildable(folder: ModelFolder) -> UnsupportedError:
-    if (name := architecture_name(folder)) in ARCHITECTURES:
+    """Return the error for a folder that has a config.json, no ONNX file, and nothing that a family builds."""
+    name = architecture_name(folder)
+    index = installed_families()
+    if name in index.architectures():
         return UnsupportedError(f"{folder.name} has no model.safetensors. Other weight formats are not read.")
-    return UnsupportedError(
-        f"{folder.name} is a {name or 'model that names no architecture'}, which has no builder, and it has "
-        f"no ONNX file. Export it to ONNX. The built-in architectures are: {', '.join(ARCHITECTURES)}."
+    installed_families.cache_clear()  # The user may install a family, and try again in this process.
+    reason = (
+        f"{folder.name} is a {name or 'model that names no architecture'}, which has no builder, and it has no ONNX "
+        f"file. Export it to ONNX. The installed families build: {', '.join(index.architectures())}."
     )
+    return UnsupportedError("\n".join([reason, *index.failures]))
+
+
+def architecture_of(folder: ModelFolder) -> nn.Architecture:
+    """Return the architecture of a folder for which `is_buildable` is true."""
+    return _builder_of(folder).family.architectures[str(architecture_name(folder))]
 
 
 def convert(folder: ModelFolder, precision: str | None, cache: Cache) -> dict[str, Path]:
-    """The checkpoint's graphs by role, built on first use."""
-    name = str(architecture_name(folder))
-    architecture = ARCHITECTURES[name]
-    stored = precision if precision in architecture.weight_precisions else None
-    if precision is None and architecture.weight_precisions:
-        stored = architecture.weight_precisions[0]
-        logger.info("%s gets %s weights; set `precision` for another", folder.name, stored)
-    content = [folder.digest(file) for file in ("config.json", *weight_files(folder))]
-    built = cache.folder(
-        "models",
-        [name, architecture.version, stored, content],
-        lambda output: architecture.build(folder, output, stored),
-        f"{folder.name} ({stored})" if stored else folder.name,
-    )
-    return {path.stem: path for path in sorted(built.glob("*.onnx"))}
+    """Return the graphs of a buildable checkpoint by their roles. They are built on first use, and then cached."""
+    architecture = architecture_of(folder)
+    weight_precision = _weight_precision(folder, architecture, precision)
 
+    def build(output: Path) -> None:
+        language_models = _language_models(_config_of(folder))
+        with open_weights(folder) as weights:
+            architecture.build(nn.Checkpoint(folder, weights, output, weight_precision, language_models))
 
-def architecture_of(folder: ModelFolder) -> Architecture:
-    """Return the architecture of a folder for which `is_buildable` is true."""
-    return ARCHITECTURES[str(architecture_name(folder))]
+    digests = [folder.digest(file) for file in (CONFIG_FILE, *weight_files(folder))]
+    key = [architecture_name(folder), architecture.version, weight_precision, digests, *_plugin_fingerprints(folder)]
+    label = f"{folder.name} ({weight_precision})" if weight_precision else folder.name
+    entry = cache.folder("models", key, build, label)
+    return {path.stem: path for path in sorted(entry.glob("*.onnx"))}
 
 
 def default_context(config: Mapping[str, Any]) -> int:
     """Return the context length of a language model whose config.json states none."""
-    text = config.get("text_config") or config
-    return decoder.DEFAULT_CONTEXTS.get(text.get("model_type", ""), 2048)
+    text_config = config.get("text_config") or config
+    family = _family_of_model_type(config, text_config.get("model_type"))
+    if family is None or family.default_context is None:
+        return _FALLBACK_CONTEXT
+    return family.default_context
 
 
 def default_image_processor(config: Mapping[str, Any]) -> str | None:
     """Return the image processor that a family uses where its files name none, if it has one of another name."""
-    return {"resnet": "ConvNext"}.get(config.get("model_type", ""))
+    family = _family_of_model_type(config, config.get("model_type"))
+    return family.image_processor if family else None
+
+
+def tiling_of(folder: ModelFolder) -> type[nn.Tiling]:
+    """Return how the folder's family puts a picture into a prompt. The folder may hold ONNX files and no weights."""
+    config = _config_of(folder)
+    builder = installed_families().builder_of(architecture_in(config))
+    family = builder.family if builder else _family_of_model_type(config, config.get("model_type"))
+    if family is None or family.tiling is None:
+        raise UnsupportedError(
+            f"{folder.name} has a vision graph, and its {CONFIG_FILE} names no installed model family "
+            "that knows how to cut a picture into tiles"
+        )
+    return family.tiling
+
+
+def _config_of(folder: ModelFolder) -> Mapping[str, Any]:
+    return folder.json(CONFIG_FILE) if CONFIG_FILE in folder else {}
+
+
+def _builder_of(folder: ModelFolder) -> InstalledFamily:
+    builder = installed_families().builder_of(architecture_name(folder))
+    if builder is None:
+        raise why_not_buildable(folder)
+    return builder
+
+
+def _family_of_model_type(config: Mapping[str, Any], model_type: object) -> nn.Family | None:
+    installed = installed_families().by_model_type(config).get(str(model_type))
+    return installed.family if installed else None
+
+
+def _weight_precision(folder: ModelFolder, architecture: nn.Architecture, precision: str | None) -> str | None:
+    """Return the precision in which the weights are stored, or None if the precision is left to the backend."""
+    if precision is None and architecture.weight_precisions:
+        default = architecture.weight_precisions[0]
+        logger.info("%s gets %s weights; set `precision` for another", folder.name, default)
+        return default
+    return precision if precision in architecture.weight_precisions else None
+
+
+def _language_models(config: Mapping[str, Any]) -> dict[str, type[nn.LanguageModel]]:
+    """Return the decoders that the build of this config may use, by `model_type`."""
+    return {
+        model_type: installed.family.language_model
+        for model_type, installed in installed_families().by_model_type(config).items()
+        if installed.family.language_model
+    }
+
+
+def _plugin_fingerprints(folder: ModelFolder) -> list[str]:
+    """Return the fingerprints of the families that may write a part of the graphs, such as the text model."""
+    config = _config_of(folder)
+    sections = [config, *(value for value in config.values() if isinstance(value, dict))]
+    model_types = [str(section.get("model_type")).lower() for section in sections]
+    by_model_type = installed_families().by_model_type(config)
+    involved = [_builder_of(folder), *(by_model_type[name] for name in model_types if name in by_model_type)]
+    return [part for installed in involved for part in installed.fingerprint()]

@@ -1,26 +1,30 @@
-"""DETR (Carion et al., 2020) on a ResNet with timm's names, as the original checkpoints have it."""
+"""DETR (Carion et al., 2020): a ResNet, a transformer encoder over its features, and a decoder of object queries.
+
+The ResNet's weights have timm's names, as in the original checkpoints.
+"""
 
 import math
-from pathlib import Path
+from collections.abc import Mapping
 from typing import Any, Literal
 
 import numpy as np
 from pydantic import PositiveInt
 
-from ultra_infer.base.settings import StrictModel
-from ultra_infer.graph import GraphBuilder
-from ultra_infer.models.architecture import Architecture
-from ultra_infer.models.checkpoint import Weights
-from ultra_infer.models.layers import Activation, activate, convolve, layer_norm, linear, self_attention
-from ultra_infer.sources.folder import ModelFolder
-from ultra_infer.sources.huggingface import labels_of, parse_config
+from ultra_infer import nn
 
-_DEPTHS = {"resnet50": (3, 4, 6, 3), "resnet101": (3, 4, 23, 3)}
-_BACKBONE = "model.backbone.conv_encoder.model"
-_TRAINING = ("_cost", "_coefficient", "_layerdrop", "_std", "auxiliary_loss", "use_pretrained_backbone")
+_STAGE_DEPTHS = {"resnet50": (3, 4, 6, 3), "resnet101": (3, 4, 23, 3)}
+_STEM_CHANNELS = 64
+_BOTTLENECK_EXPANSION = 4
+_BACKBONE_CHANNELS = 2048
+_NORM_EPSILON = 1e-5
+_POSITION_TEMPERATURE = 10000
+_ONNX_FLOAT = 1
+_TRAINING_KEY_ENDINGS = ("_cost", "_coefficient", "_layerdrop", "_std", "auxiliary_loss", "use_pretrained_backbone")
 
 
-class DetrConfig(StrictModel):
+class Config(nn.Config):
+    """The config.json of a DETR, without the keys that concern its training."""
+
     backbone: Literal["resnet50", "resnet101"] = "resnet50"
     d_model: PositiveInt = 256
     num_queries: PositiveInt = 100
@@ -30,7 +34,7 @@ class DetrConfig(StrictModel):
     decoder_layers: PositiveInt = 6
     decoder_attention_heads: PositiveInt = 8
     decoder_ffn_dim: PositiveInt = 2048
-    activation_function: Activation = "relu"
+    activation_function: nn.Activation = "relu"
     position_embedding_type: Literal["sine"] = "sine"
     dilation: Literal[False] = False
     scale_embedding: Literal[False] = False
@@ -44,102 +48,195 @@ class DetrConfig(StrictModel):
     backbone_kwargs: Any = None
 
 
-class Detr:
-    def __init__(self, g: GraphBuilder, weights: Weights, config: DetrConfig) -> None:
-        self.g, self.weights, self.config, self.size = g, weights, config, config.d_model
+class Bottleneck:
+    """A residual block of the backbone: a 1x1 convolution that narrows, a 3x3, and a 1x1 that widens."""
 
-    def write(self, classes: int) -> None:
-        g, config, size = self.g, self.config, self.size
-        x = self.backbone(g.input("pixel_values", np.float32, ["batch", 3, "height", "width"]))
-        with g.scope(name := "model.input_projection"):
-            filters = g.weight("weight", self.weights.get(f"{name}.weight", size, 2048, 1, 1))
-            x = g.op("Conv", x, filters, g.weight("bias", self.weights.get(f"{name}.bias", size)), kernel_shape=[1, 1])
-        places = self.positions(x)
-        memory = g.op("Transpose", g.op("Reshape", x, [0, size, -1]), perm=[0, 2, 1])
-        for name in (f"model.encoder.layers.{index}" for index in range(config.encoder_layers)):
-            placed = g.op("Add", memory, places)
-            memory = self.attend(f"{name}.self_attn", memory, placed, placed, memory, config.encoder_attention_heads)
-            memory = self.feed_forward(name, memory, config.encoder_ffn_dim)
-        queries = g.weight(
-            "queries", self.weights.get("model.query_position_embeddings.weight", config.num_queries, size)
+    def __init__(self, scope: nn.NameScope, in_channels: int, width: int, stride: int) -> None:
+        self.graph = scope.graph
+        self.out_channels = _BOTTLENECK_EXPANSION * width
+        self.conv1 = nn.ConvBatchNorm(scope / "conv1", scope / "bn1", in_channels, width, kernel=1, activation="relu")
+        self.conv2 = nn.ConvBatchNorm(
+            scope / "conv2", scope / "bn2", width, width, kernel=3, stride=stride, activation="relu"
         )
-        x = g.op("Expand", 0.0, g.op("Concat", g.op("Shape", memory, end=1), [config.num_queries, size], axis=0))
-        keys, heads = g.op("Add", memory, places), config.decoder_attention_heads
-        for name in (f"model.decoder.layers.{index}" for index in range(config.decoder_layers)):
-            placed = g.op("Add", x, queries)
-            x = self.attend(f"{name}.self_attn", x, placed, placed, x, heads)
-            x = self.attend(f"{name}.encoder_attn", x, g.op("Add", x, queries), keys, memory, heads)
-            x = self.feed_forward(name, x, config.decoder_ffn_dim)
-        x = self.norm("model.decoder.layernorm", x)
-        logits = self.linear("class_labels_classifier", x, size, classes + 1)
-        for index in range(2):
-            x = g.op("Relu", self.linear(f"bbox_predictor.layers.{index}", x, size, size))
-        boxes = g.op("Sigmoid", self.linear("bbox_predictor.layers.2", x, size, 4))
-        g.output(logits, "logits", np.float32, ["batch", config.num_queries, classes + 1])
-        g.output(boxes, "pred_boxes", np.float32, ["batch", config.num_queries, 4])
+        self.conv3 = nn.ConvBatchNorm(scope / "conv3", scope / "bn3", width, self.out_channels, kernel=1)
+        self.downsample: nn.ConvBatchNorm | None = None
+        if in_channels != self.out_channels:
+            self.downsample = nn.ConvBatchNorm(
+                scope / "downsample.0", scope / "downsample.1", in_channels, self.out_channels, kernel=1, stride=stride
+            )
 
-    def backbone(self, x: str) -> str:
-        def layer(at: str, names: tuple[str, str], x: str, *sizes: int, then: Activation | None = "relu") -> str:
-            return convolve(self.g, self.weights, f"{_BACKBONE}.{at}", names, x, *sizes, then=then)
+    def __call__(self, x: str) -> str:
+        features = self.conv3(self.conv2(self.conv1(x)))
+        residual = self.downsample(x) if self.downsample else x
+        return self.graph.op("Relu", self.graph.op("Add", features, residual))
 
-        x, width = layer("", ("conv1", "bn1"), x, 3, 64, 7, 2), 64
-        x = self.g.op("MaxPool", x, kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4)
-        for stage, depth in enumerate(_DEPTHS[self.config.backbone]):
+
+class Backbone:
+    """ResNet-50 or ResNet-101, from pixels to the last stage's feature map."""
+
+    def __init__(self, scope: nn.NameScope, config: Config) -> None:
+        self.graph = scope.graph
+        channels = _STEM_CHANNELS
+        self.stem = nn.ConvBatchNorm(
+            scope / "conv1", scope / "bn1", config.num_channels, channels, kernel=7, stride=2, activation="relu"
+        )
+        self.blocks = []
+        for stage, depth in enumerate(_STAGE_DEPTHS[config.backbone]):
+            width = _STEM_CHANNELS * 2**stage
             for index in range(depth):
-                at, narrow, stride = f"layer{stage + 1}.{index}.", 64 << stage, 2 if stage and not index else 1
-                y = layer(at, ("conv1", "bn1"), x, width, narrow, 1, 1)
-                y = layer(at, ("conv2", "bn2"), y, narrow, narrow, 3, stride)
-                y = layer(at, ("conv3", "bn3"), y, narrow, 4 * narrow, 1, 1, then=None)
-                if not index:
-                    x = layer(at, ("downsample.0", "downsample.1"), x, width, 4 * narrow, 1, stride, then=None)
-                x, width = self.g.op("Relu", self.g.op("Add", y, x)), 4 * narrow
+                stride = 2 if stage > 0 and index == 0 else 1
+                block = Bottleneck(scope / f"layer{stage + 1}" / index, channels, width, stride)
+                self.blocks.append(block)
+                channels = block.out_channels
+
+    def __call__(self, pixels: str) -> str:
+        x = self.graph.op("MaxPool", self.stem(pixels), kernel_shape=[3, 3], strides=[2, 2], pads=[1, 1, 1, 1])
+        for block in self.blocks:
+            x = block(x)
         return x
 
-    def positions(self, features: str) -> str:
-        """[cells, size]: waves of the row, and then of the column, each as a share of its side."""
-        g, half = self.g, self.size // 2
-        rates = math.tau / 10000 ** (np.arange(half) // 2 * 2 / half)
-        phases, angles = np.arange(self.size) % 2 * math.pi / 2, []
-        for axis, spread in ((2, [1, 2]), (3, [0, 2])):
-            side = g.op("Cast", g.op("Gather", g.op("Shape", features), axis), to=1)
-            shares = g.op("Div", g.op("Range", 1.0, g.op("Add", side, 1.0), 1.0), side)
-            own = np.pad(rates, (0, half) if axis == 2 else (half, 0)).astype(np.float32)
-            angles.append(g.op("Mul", g.op("Unsqueeze", shares, spread), own))
-        return g.op(
-            "Reshape", g.op("Sin", g.op("Add", g.op("Add", *angles), phases.astype(np.float32))), [-1, self.size]
+
+def sine_positions(scope: nn.NameScope, feature_map: str, size: int) -> str:
+    """Return the position of each cell of a feature map, as [cells, size].
+
+    The first half holds waves of the cell's row, and the second waves of its column, each as a share of its side.
+    """
+    op = scope.graph.op
+    half = size // 2
+    frequencies = math.tau / _POSITION_TEMPERATURE ** (np.arange(half) // 2 * 2 / half)
+
+    def angles_along(axis: int, new_axes: list[int], padding: tuple[int, int]) -> str:
+        """Return the angles of one axis, which fill their half of the features and are zero in the other."""
+        side = op("Cast", op("Gather", op("Shape", feature_map), axis), to=_ONNX_FLOAT)
+        shares = op("Div", op("Range", 1.0, op("Add", side, 1.0), 1.0), side)
+        return op("Mul", op("Unsqueeze", shares, new_axes), np.pad(frequencies, padding).astype(np.float32))
+
+    row_angles = angles_along(axis=2, new_axes=[1, 2], padding=(0, half))
+    column_angles = angles_along(axis=3, new_axes=[0, 2], padding=(half, 0))
+    # Every second feature is a cosine, which is a sine a quarter of a turn ahead.
+    phases = (np.arange(size) % 2 * math.pi / 2).astype(np.float32)
+    waves = op("Sin", op("Add", op("Add", row_angles, column_angles), phases))
+    return op("Reshape", waves, [-1, size])
+
+
+class Attention:
+    """Multi-head attention. Queries, keys and values come apart, since only the first two carry positions."""
+
+    def __init__(self, scope: nn.NameScope, size: int, heads: int) -> None:
+        self.scope = scope
+        self.size = size
+        self.heads = heads
+        self.q_proj = nn.Linear(scope / "q_proj", size, size)
+        self.k_proj = nn.Linear(scope / "k_proj", size, size)
+        self.v_proj = nn.Linear(scope / "v_proj", size, size)
+        self.out_proj = nn.Linear(scope / "out_proj", size, size)
+
+    def __call__(self, query: str, key: str, value: str) -> str:
+        attended = nn.attend(
+            self.scope, self.q_proj(query), self.k_proj(key), self.v_proj(value), size=self.size, heads=self.heads
         )
-
-    def attend(self, name: str, x: str, query: str, key: str, value: str, heads: int) -> str:
-        sources = {"q": query, "k": key, "v": value}
-        parts = [self.linear(f"{name}.{part}_proj", source, self.size, self.size) for part, source in sources.items()]
-        with self.g.scope(name):
-            y = self_attention(self.g, parts, 0, self.size, heads)
-        y = self.linear(f"{name}.out_proj", y, self.size, self.size)
-        return self.norm(f"{name}_layer_norm", self.g.op("Add", y, x))
-
-    def feed_forward(self, name: str, x: str, wide: int) -> str:
-        y = activate(self.g, self.config.activation_function, self.linear(f"{name}.fc1", x, self.size, wide))
-        return self.norm(
-            f"{name}.final_layer_norm", self.g.op("Add", self.linear(f"{name}.fc2", y, wide, self.size), x)
-        )
-
-    def linear(self, name: str, x: str, size_in: int, size_out: int) -> str:
-        return linear(self.g, self.weights, name, x, size_in, size_out)
-
-    def norm(self, name: str, x: str) -> str:
-        return layer_norm(self.g, self.weights, name, x, self.size, 1e-5)
+        return self.out_proj(attended)
 
 
-def _fits(folder: ModelFolder) -> bool:
-    values = folder.json("config.json")
-    return values.get("backbone") in _DEPTHS and not (values.get("dilation") or values.get("backbone_config"))
+class EncoderBlock:
+    """Self-attention among the cells and then an MLP, each followed by a residual sum and a norm."""
+
+    def __init__(self, scope: nn.NameScope, config: Config) -> None:
+        size = config.d_model
+        self.graph = scope.graph
+        self.self_attn = Attention(scope / "self_attn", size, config.encoder_attention_heads)
+        self.self_attn_layer_norm = nn.LayerNorm(scope / "self_attn_layer_norm", size, _NORM_EPSILON)
+        self.mlp = nn.MLP(scope, size, config.encoder_ffn_dim, config.activation_function)
+        self.final_layer_norm = nn.LayerNorm(scope / "final_layer_norm", size, _NORM_EPSILON)
+
+    def __call__(self, x: str, positions: str) -> str:
+        op = self.graph.op
+        positioned = op("Add", x, positions)
+        x = self.self_attn_layer_norm(op("Add", self.self_attn(positioned, positioned, x), x))
+        return self.final_layer_norm(op("Add", self.mlp(x), x))
 
 
-def build(folder: ModelFolder, output: Path, precision: str | None) -> None:
-    values = {key: value for key, value in folder.json("config.json").items() if not key.endswith(_TRAINING)}
-    config, weights = parse_config(DetrConfig, values, f"config.json of {folder.name}"), Weights(folder)
-    with GraphBuilder(output / "model.onnx") as g, weights.converting("num_batches_tracked"):
-        Detr(g, weights, config).write(len(labels_of(values)))
+class DecoderBlock:
+    """Self-attention among the object queries, their attention to the encoder's cells, and an MLP."""
+
+    def __init__(self, scope: nn.NameScope, config: Config) -> None:
+        size = config.d_model
+        self.graph = scope.graph
+        self.self_attn = Attention(scope / "self_attn", size, config.decoder_attention_heads)
+        self.self_attn_layer_norm = nn.LayerNorm(scope / "self_attn_layer_norm", size, _NORM_EPSILON)
+        self.encoder_attn = Attention(scope / "encoder_attn", size, config.decoder_attention_heads)
+        self.encoder_attn_layer_norm = nn.LayerNorm(scope / "encoder_attn_layer_norm", size, _NORM_EPSILON)
+        self.mlp = nn.MLP(scope, size, config.decoder_ffn_dim, config.activation_function)
+        self.final_layer_norm = nn.LayerNorm(scope / "final_layer_norm", size, _NORM_EPSILON)
+
+    def __call__(self, x: str, query_positions: str, positioned_cells: str, cells: str) -> str:
+        op = self.graph.op
+        positioned = op("Add", x, query_positions)
+        x = self.self_attn_layer_norm(op("Add", self.self_attn(positioned, positioned, x), x))
+        positioned = op("Add", x, query_positions)
+        x = self.encoder_attn_layer_norm(op("Add", self.encoder_attn(positioned, positioned_cells, cells), x))
+        return self.final_layer_norm(op("Add", self.mlp(x), x))
 
 
-ARCHITECTURES = {"DetrForObjectDetection": Architecture("detect", build, fits=_fits)}
+class Model:
+    """The backbone and the transformer, from pixels to the final state of each object query."""
+
+    def __init__(self, scope: nn.NameScope, config: Config) -> None:
+        self.scope = scope
+        self.config = config
+        self.backbone = Backbone(scope / "backbone.conv_encoder.model", config)
+        self.input_projection = nn.Conv2d(scope / "input_projection", _BACKBONE_CHANNELS, config.d_model, (1, 1))
+        self.encoder = [EncoderBlock(scope / "encoder.layers" / i, config) for i in range(config.encoder_layers)]
+        self.decoder = [DecoderBlock(scope / "decoder.layers" / i, config) for i in range(config.decoder_layers)]
+        self.layernorm = nn.LayerNorm(scope / "decoder.layernorm", config.d_model, _NORM_EPSILON)
+
+    def __call__(self, pixels: str) -> str:
+        graph = self.scope.graph
+        size = self.config.d_model
+        feature_map = self.input_projection(self.backbone(pixels))
+        positions = sine_positions(self.scope, feature_map, size)
+        cells = graph.op("Transpose", graph.op("Reshape", feature_map, [0, size, -1]), perm=[0, 2, 1])
+        for encoder_block in self.encoder:
+            cells = encoder_block(cells, positions)
+
+        # The object queries start as zeros, and only their learned positions tell them apart.
+        queries_shape = [self.config.num_queries, size]
+        query_positions = graph.weight("queries", self.scope.read("query_position_embeddings.weight", *queries_shape))
+        batch = graph.op("Shape", cells, end=1)
+        x = graph.op("Expand", 0.0, graph.op("Concat", batch, queries_shape, axis=0))
+        positioned_cells = graph.op("Add", cells, positions)
+        for decoder_block in self.decoder:
+            x = decoder_block(x, query_positions, positioned_cells, cells)
+        return self.layernorm(x)
+
+
+def predict_boxes(scope: nn.NameScope, x: str, size: int) -> str:
+    """Return each query's box from an MLP of three layers: its centre, width and height, as shares of the picture."""
+    for index in range(2):
+        x = scope.graph.op("Relu", nn.Linear(scope / "layers" / index, size, size)(x))
+    return scope.graph.op("Sigmoid", nn.Linear(scope / "layers" / 2, size, 4)(x))
+
+
+def build(checkpoint: nn.Checkpoint) -> None:
+    """Write an object detector, which gives a class and a box for each query."""
+    values = {key: value for key, value in checkpoint.config.items() if not key.endswith(_TRAINING_KEY_ENDINGS)}
+    config = checkpoint.parse(Config, values)
+    classes = len(checkpoint.labels) + 1  # The last one means "no object".
+    checkpoint.ignore("num_batches_tracked")
+    with checkpoint.graph() as root:
+        model = Model(root / "model", config)
+        classifier = nn.Linear(root / "class_labels_classifier", config.d_model, classes)
+
+        x = model(root.graph.input("pixel_values", np.float32, ["batch", config.num_channels, "height", "width"]))
+        logits = classifier(x)
+        boxes = predict_boxes(root / "bbox_predictor", x, config.d_model)
+        root.graph.output(logits, "logits", np.float32, ["batch", config.num_queries, classes])
+        root.graph.output(boxes, "pred_boxes", np.float32, ["batch", config.num_queries, 4])
+
+
+def has_timm_resnet(config: Mapping[str, Any]) -> bool:
+    """Return whether the backbone is one of timm's plain ResNets, which are the only ones written here."""
+    return config.get("backbone") in _STAGE_DEPTHS and not (config.get("dilation") or config.get("backbone_config"))
+
+
+FAMILY = nn.Family("detr", {"DetrForObjectDetection": nn.Architecture("detect", build, fits=has_timm_resnet)})

@@ -1,28 +1,25 @@
-"""ResNet (He et al., 2015), as transformers lays it out."""
+"""ResNet (He et al., 2015), as transformers lays it out: a stem, stages of residual blocks, and a linear classifier."""
 
-from pathlib import Path
 from typing import Literal, Self
 
 import numpy as np
 import pydantic
 from pydantic import PositiveInt
 
-from ultra_infer.base.settings import StrictModel
-from ultra_infer.graph import GraphBuilder
-from ultra_infer.models.architecture import Architecture
-from ultra_infer.models.checkpoint import Weights
-from ultra_infer.models.layers import Activation, activate, convolve, linear
-from ultra_infer.sources.folder import ModelFolder
-from ultra_infer.sources.huggingface import labels_of, parse_config
+from ultra_infer import nn
+
+_BOTTLENECK_REDUCTION = 4
 
 
-class ResNetConfig(StrictModel):
+class Config(nn.Config):
+    """The config.json of a ResNet. The defaults are ResNet-50."""
+
     num_channels: PositiveInt = 3
     embedding_size: PositiveInt = 64
     hidden_sizes: list[PositiveInt] = pydantic.Field([256, 512, 1024, 2048], min_length=1)
     depths: list[PositiveInt] = pydantic.Field([3, 4, 6, 3])
     layer_type: Literal["basic", "bottleneck"] = "bottleneck"
-    hidden_act: Activation = "relu"
+    hidden_act: nn.Activation = "relu"
     downsample_in_first_stage: bool = False
     downsample_in_bottleneck: bool = False
     # These choose what a backbone returns, and a classifier does not read them.
@@ -31,73 +28,119 @@ class ResNetConfig(StrictModel):
     stage_names: list[str] | None = None
 
     @pydantic.model_validator(mode="after")
-    def _one_depth_per_stage(self) -> Self:
+    def _check_one_depth_per_stage(self) -> Self:
         if len(self.depths) != len(self.hidden_sizes):
             raise ValueError("depths and hidden_sizes must have the same length")
         return self
 
 
-class ResNet:
-    """The backbone. `prefix` is where its weights are in the checkpoint."""
+def conv_layer(
+    scope: nn.NameScope,
+    in_channels: int,
+    out_channels: int,
+    *,
+    kernel: int,
+    stride: int = 1,
+    activation: nn.Activation | None = None,
+) -> nn.ConvBatchNorm:
+    """Return the layer whose weights transformers keeps under `convolution` and `normalization`."""
+    return nn.ConvBatchNorm(
+        scope.with_weights_of("convolution"),
+        scope / "normalization",
+        in_channels,
+        out_channels,
+        kernel=kernel,
+        stride=stride,
+        activation=activation,
+    )
 
-    def __init__(self, g: GraphBuilder, weights: Weights, config: ResNetConfig, prefix: str) -> None:
-        self.g, self.weights, self.config, self.prefix = g, weights, config, prefix
+
+def basic_layers(scope: nn.NameScope, in_channels: int, out_channels: int, stride: int) -> list[nn.ConvBatchNorm]:
+    """Return the two 3x3 convolutions of a block of ResNet-18 or ResNet-34."""
+    return [
+        conv_layer(scope / 0, in_channels, out_channels, kernel=3, stride=stride, activation="relu"),
+        conv_layer(scope / 1, out_channels, out_channels, kernel=3),
+    ]
+
+
+def bottleneck_layers(
+    scope: nn.NameScope, in_channels: int, out_channels: int, stride: int, downsample_first: bool
+) -> list[nn.ConvBatchNorm]:
+    """Return the convolutions of a deeper ResNet's block: a 1x1 that narrows, a 3x3, and a 1x1 that widens."""
+    width = out_channels // _BOTTLENECK_REDUCTION
+    first_stride = stride if downsample_first else 1
+    second_stride = 1 if downsample_first else stride
+    return [
+        conv_layer(scope / 0, in_channels, width, kernel=1, stride=first_stride, activation="relu"),
+        conv_layer(scope / 1, width, width, kernel=3, stride=second_stride, activation="relu"),
+        conv_layer(scope / 2, width, out_channels, kernel=1),
+    ]
+
+
+class Block:
+    """A few convolutions, whose result is added to their input.
+
+    transformers applies `hidden_act` only after the sum. Between the convolutions there is always a ReLU.
+    """
+
+    def __init__(self, scope: nn.NameScope, config: Config, in_channels: int, out_channels: int, stride: int) -> None:
+        self.scope = scope
+        self.activation = config.hidden_act
+        self.shortcut: nn.ConvBatchNorm | None = None
+        if in_channels != out_channels or stride != 1:
+            self.shortcut = conv_layer(scope / "shortcut", in_channels, out_channels, kernel=1, stride=stride)
+        if config.layer_type == "basic":
+            self.layers = basic_layers(scope / "layer", in_channels, out_channels, stride)
+        else:
+            downsample_first = config.downsample_in_bottleneck
+            self.layers = bottleneck_layers(scope / "layer", in_channels, out_channels, stride, downsample_first)
 
     def __call__(self, x: str) -> str:
-        config, width = self.config, self.config.embedding_size
-        x = self.convolve(f"{self.prefix}.embedder.embedder", x, config.num_channels, width, 7, 2, config.hidden_act)
-        x = self.g.op("MaxPool", x, kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4)
-        for stage, (size, depth) in enumerate(zip(config.hidden_sizes, config.depths, strict=True)):
+        residual = self.shortcut(x) if self.shortcut else x
+        for layer in self.layers:
+            x = layer(x)
+        return nn.activate(self.scope, self.activation, self.scope.op("Add", x, residual))
+
+
+class Model:
+    """The backbone, from pixels to the last stage's feature map."""
+
+    def __init__(self, scope: nn.NameScope, config: Config) -> None:
+        self.graph = scope.graph
+        channels = config.embedding_size
+        self.stem = conv_layer(
+            scope / "embedder.embedder", config.num_channels, channels, kernel=7, stride=2, activation=config.hidden_act
+        )
+        self.blocks = []
+        for stage, (out_channels, depth) in enumerate(zip(config.hidden_sizes, config.depths, strict=True)):
+            stage_scope = scope / "encoder.stages" / stage
+            downsamples = stage > 0 or config.downsample_in_first_stage
             for index in range(depth):
-                stride = 2 if index == 0 and (stage > 0 or config.downsample_in_first_stage) else 1
-                x = self.block(f"{self.prefix}.encoder.stages.{stage}.layers.{index}", x, width, size, stride)
-                width = size
+                stride = 2 if downsamples and index == 0 else 1
+                self.blocks.append(Block(stage_scope / "layers" / index, config, channels, out_channels, stride))
+                channels = out_channels
+
+    def __call__(self, pixels: str) -> str:
+        x = self.graph.op("MaxPool", self.stem(pixels), kernel_shape=[3, 3], strides=[2, 2], pads=[1, 1, 1, 1])
+        for block in self.blocks:
+            x = block(x)
         return x
 
-    def block(self, name: str, x: str, size_in: int, size_out: int, stride: int) -> str:
-        shortcut = x
-        if size_in != size_out or stride != 1:
-            shortcut = self.convolve(f"{name}.shortcut", x, size_in, size_out, 1, stride)
-        if self.config.layer_type == "basic":
-            layers = [(size_out, 3, stride), (size_out, 3, 1)]
-        else:
-            first, second = (stride, 1) if self.config.downsample_in_bottleneck else (1, stride)
-            layers = [(size_out // 4, 1, first), (size_out // 4, 3, second), (size_out, 1, 1)]
-        for index, (size, kernel, step) in enumerate(layers):
-            # transformers applies hidden_act only after the sum; inside a block it is always ReLU.
-            activation: Activation | None = "relu" if index < len(layers) - 1 else None
-            x = self.convolve(f"{name}.layer.{index}", x, size_in, size, kernel, step, activation)
-            size_in = size
-        with self.g.scope(name):
-            return activate(self.g, self.config.hidden_act, self.g.op("Add", x, shortcut))
 
-    def convolve(
-        self,
-        name: str,
-        x: str,
-        size_in: int,
-        size_out: int,
-        kernel: int,
-        stride: int,
-        then: Activation | None = None,
-    ) -> str:
-        names = ("convolution", "normalization")
-        return convolve(self.g, self.weights, f"{name}.", names, x, size_in, size_out, kernel, stride, then=then)
+def build(checkpoint: nn.Checkpoint) -> None:
+    """Write an image classifier, which averages the backbone's features over the picture."""
+    config = checkpoint.parse(Config)
+    classes = len(checkpoint.labels)
+    checkpoint.ignore("num_batches_tracked")
+    with checkpoint.graph() as root:
+        backbone = Model(root / "resnet", config)
+        classifier = nn.Linear(root / "classifier.1", config.hidden_sizes[-1], classes)
+
+        pixels = root.graph.input("pixel_values", np.float32, ["batch", config.num_channels, "height", "width"])
+        pooled = root.op("Flatten", root.op("GlobalAveragePool", backbone(pixels)))
+        root.graph.output(classifier(pooled), "logits", np.float32, ["batch", classes])
 
 
-def build(folder: ModelFolder, output: Path, precision: str | None) -> None:
-    values = folder.json("config.json")
-    config, classes = (
-        parse_config(ResNetConfig, values, f"config.json of {folder.name}"),
-        len(labels_of(values)),
-    )
-    weights = Weights(folder)
-    with GraphBuilder(output / "model.onnx") as g, weights.converting("num_batches_tracked"):
-        x = g.input("pixel_values", np.float32, ["batch", config.num_channels, "height", "width"])
-        x = ResNet(g, weights, config, "resnet")(x)
-        x = g.op("Flatten", g.op("GlobalAveragePool", x))
-        x = linear(g, weights, "classifier.1", x, config.hidden_sizes[-1], classes)
-        g.output(x, "logits", np.float32, ["batch", classes])
-
-
-ARCHITECTURES = {"ResNetForImageClassification": Architecture("classify", build)}
+FAMILY = nn.Family(
+    "resnet", {"ResNetForImageClassification": nn.Architecture("classify", build)}, image_processor="ConvNext"
+)

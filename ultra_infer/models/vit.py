@@ -1,28 +1,22 @@
-"""The Vision Transformer (Dosovitskiy et al., 2020), as transformers lays it out."""
+"""The Vision Transformer (Dosovitskiy et al., 2020): a pre-norm encoder over a picture's patches and a class token."""
 
-import math
-from pathlib import Path
 from typing import Self
 
 import numpy as np
 import pydantic
 from pydantic import PositiveFloat, PositiveInt
 
-from ultra_infer.base.settings import StrictModel
-from ultra_infer.graph import GraphBuilder
-from ultra_infer.models.architecture import Architecture
-from ultra_infer.models.checkpoint import Weights
-from ultra_infer.models.layers import Activation, activate, layer_norm, linear, self_attention
-from ultra_infer.sources.folder import ModelFolder
-from ultra_infer.sources.huggingface import labels_of, parse_config
+from ultra_infer import nn
 
 
-class ViTConfig(StrictModel):
+class Config(nn.Config):
+    """The config.json of a ViT. The defaults are ViT-B/16."""
+
     hidden_size: PositiveInt = 768
     num_hidden_layers: PositiveInt = 12
     num_attention_heads: PositiveInt = 12
     intermediate_size: PositiveInt = 3072
-    hidden_act: Activation = "gelu"
+    hidden_act: nn.Activation = "gelu"
     layer_norm_eps: PositiveFloat = 1e-12
     image_size: PositiveInt | tuple[PositiveInt, PositiveInt] = 224
     patch_size: PositiveInt | tuple[PositiveInt, PositiveInt] = 16
@@ -34,67 +28,145 @@ class ViTConfig(StrictModel):
     pooler_act: str | None = None
 
     @pydantic.model_validator(mode="after")
-    def _heads_divide(self) -> Self:
+    def _check_heads(self) -> Self:
         if self.hidden_size % self.num_attention_heads:
             raise ValueError("hidden_size must be a multiple of num_attention_heads")
         return self
 
+    @property
+    def image_shape(self) -> tuple[int, int]:
+        """The height and width of a picture."""
+        return _height_and_width(self.image_size)
 
-def build(folder: ModelFolder, output: Path, precision: str | None) -> None:
-    values = folder.json("config.json")
-    config, classes = parse_config(ViTConfig, values, f"config.json of {folder.name}"), len(labels_of(values))
-    weights = Weights(folder)
-    with GraphBuilder(output / "model.onnx") as g, weights.converting("vit.pooler.", "mask_token"):
-        x = g.input("pixel_values", np.float32, ["batch", config.num_channels, *_pair(config.image_size)])
-        x, tokens = _embed(g, weights, config, x)
-        for index in range(config.num_hidden_layers):
-            x = _layer(g, weights, config, f"vit.encoder.layer.{index}", x, tokens)
-        x = g.op("Gather", x, 0, axis=1)
-        x = layer_norm(g, weights, "vit.layernorm", x, config.hidden_size, config.layer_norm_eps)
-        x = linear(g, weights, "classifier", x, config.hidden_size, classes)
-        g.output(x, "logits", np.float32, ["batch", classes])
+    @property
+    def patch_shape(self) -> tuple[int, int]:
+        """The height and width of a patch."""
+        return _height_and_width(self.patch_size)
+
+    @property
+    def patches(self) -> int:
+        """The number of patches in a picture."""
+        rows = self.image_shape[0] // self.patch_shape[0]
+        columns = self.image_shape[1] // self.patch_shape[1]
+        return rows * columns
+
+    @property
+    def tokens(self) -> int:
+        """The length of the encoder's sequence: the class token, and then the patches."""
+        return 1 + self.patches
 
 
-def _pair(size: int | tuple[int, int]) -> tuple[int, int]:
+def _height_and_width(size: int | tuple[int, int]) -> tuple[int, int]:
     return (size, size) if isinstance(size, int) else size
 
 
-def _embed(g: GraphBuilder, weights: Weights, config: ViTConfig, x: str) -> tuple[str, int]:
-    """The class token and the patches, with their positions; and how many tokens that makes."""
-    name, size, patch = "vit.embeddings", config.hidden_size, _pair(config.patch_size)
-    patches = math.prod(side // step for side, step in zip(_pair(config.image_size), patch, strict=True))
-    filters = weights.get(f"{name}.patch_embeddings.projection.weight", size, config.num_channels, *patch)
-    bias = weights.get(f"{name}.patch_embeddings.projection.bias", size)
-    # The class token is added together with its position, onto a row of zeros.
-    positions = weights.get(f"{name}.position_embeddings", 1, patches + 1, size).copy()
-    positions[:, :1] += weights.get(f"{name}.cls_token", 1, 1, size)
-    with g.scope(name):
-        x = g.op("Conv", x, g.weight("weight", filters), g.weight("bias", bias), kernel_shape=patch, strides=patch)
-        x = g.op("Transpose", g.op("Reshape", x, [0, size, patches]), perm=[0, 2, 1])
-        return g.op("Add", g.op("Pad", x, [0, 1, 0, 0, 0, 0]), g.weight("positions", positions)), patches + 1
+class Embeddings:
+    """The class token and a projection of each patch, with their learned positions added."""
+
+    def __init__(self, scope: nn.NameScope, config: Config) -> None:
+        self.scope = scope
+        self.config = config
+        self.projection = nn.Conv2d(
+            scope.with_weights_of("patch_embeddings.projection"),
+            config.num_channels,
+            config.hidden_size,
+            config.patch_shape,
+            stride=config.patch_shape,
+        )
+
+    def __call__(self, pixels: str) -> str:
+        scope = self.scope
+        size = self.config.hidden_size
+        patches = scope.op("Reshape", self.projection(pixels), [0, size, self.config.patches])
+        patches = scope.op("Transpose", patches, perm=[0, 2, 1])
+        # The class token is added together with its position, onto a row of zeros before the patches.
+        x = scope.op("Pad", patches, [0, 1, 0, 0, 0, 0])
+        positions = scope.read("position_embeddings", 1, self.config.tokens, size).copy()
+        positions[:, :1] += scope.read("cls_token", 1, 1, size)
+        return scope.op("Add", x, scope.weight("positions", positions))
 
 
-def _layer(g: GraphBuilder, weights: Weights, config: ViTConfig, name: str, x: str, tokens: int) -> str:
-    size, wide, epsilon = config.hidden_size, config.intermediate_size, config.layer_norm_eps
-    y = layer_norm(g, weights, f"{name}.layernorm_before", x, size, epsilon)
-    y = _attend(g, weights, config, f"{name}.attention.attention", y, tokens)
-    y = linear(g, weights, f"{name}.attention.output.dense", y, size, size)
-    with g.scope(name):
-        x = g.op("Add", y, x)
-    y = layer_norm(g, weights, f"{name}.layernorm_after", x, size, epsilon)
-    y = linear(g, weights, f"{name}.intermediate.dense", y, size, wide)
-    with g.scope(name):
-        y = activate(g, config.hidden_act, y)
-    y = linear(g, weights, f"{name}.output.dense", y, wide, size)
-    with g.scope(name):
-        return g.op("Add", y, x)
+class Attention:
+    """Multi-head self-attention."""
+
+    def __init__(self, scope: nn.NameScope, config: Config) -> None:
+        size = config.hidden_size
+        self.scope = scope / "attention"
+        self.config = config
+        self.query = nn.Linear(self.scope / "query", size, size, bias=config.qkv_bias)
+        self.key = nn.Linear(self.scope / "key", size, size, bias=config.qkv_bias)
+        self.value = nn.Linear(self.scope / "value", size, size, bias=config.qkv_bias)
+        self.output = nn.Linear(scope / "output.dense", size, size)
+
+    def __call__(self, x: str) -> str:
+        attended = nn.attend(
+            self.scope,
+            self.query(x),
+            self.key(x),
+            self.value(x),
+            size=self.config.hidden_size,
+            heads=self.config.num_attention_heads,
+            tokens=self.config.tokens,
+        )
+        return self.output(attended)
 
 
-def _attend(g: GraphBuilder, weights: Weights, config: ViTConfig, name: str, x: str, tokens: int) -> str:
-    size, heads = config.hidden_size, config.num_attention_heads
-    parts = [linear(g, weights, f"{name}.{p}", x, size, size, config.qkv_bias) for p in ("query", "key", "value")]
-    with g.scope(name):
-        return self_attention(g, parts, tokens, size, heads)
+class MLP:
+    """Two linear layers with an activation between them."""
+
+    def __init__(self, scope: nn.NameScope, config: Config) -> None:
+        self.scope = scope
+        self.activation = config.hidden_act
+        self.intermediate = nn.Linear(scope / "intermediate.dense", config.hidden_size, config.intermediate_size)
+        self.output = nn.Linear(scope / "output.dense", config.intermediate_size, config.hidden_size)
+
+    def __call__(self, x: str) -> str:
+        return self.output(nn.activate(self.scope, self.activation, self.intermediate(x)))
 
 
-ARCHITECTURES = {"ViTForImageClassification": Architecture("classify", build)}
+class Block:
+    """Attention and then the MLP, each with a norm before it and a residual connection around it."""
+
+    def __init__(self, scope: nn.NameScope, config: Config) -> None:
+        self.scope = scope
+        self.layernorm_before = nn.LayerNorm(scope / "layernorm_before", config.hidden_size, config.layer_norm_eps)
+        self.attention = Attention(scope / "attention", config)
+        self.layernorm_after = nn.LayerNorm(scope / "layernorm_after", config.hidden_size, config.layer_norm_eps)
+        self.mlp = MLP(scope, config)
+
+    def __call__(self, x: str) -> str:
+        x = self.scope.op("Add", self.attention(self.layernorm_before(x)), x)
+        return self.scope.op("Add", self.mlp(self.layernorm_after(x)), x)
+
+
+class Model:
+    """The encoder, from pixels to the final state of the class token."""
+
+    def __init__(self, scope: nn.NameScope, config: Config) -> None:
+        self.graph = scope.graph
+        self.embeddings = Embeddings(scope / "embeddings", config)
+        self.blocks = [Block(scope / "encoder.layer" / index, config) for index in range(config.num_hidden_layers)]
+        self.layernorm = nn.LayerNorm(scope / "layernorm", config.hidden_size, config.layer_norm_eps)
+
+    def __call__(self, pixels: str) -> str:
+        x = self.embeddings(pixels)
+        for block in self.blocks:
+            x = block(x)
+        class_token = self.graph.op("Gather", x, 0, axis=1)
+        return self.layernorm(class_token)
+
+
+def build(checkpoint: nn.Checkpoint) -> None:
+    """Write an image classifier, which is a linear layer on the class token."""
+    config = checkpoint.parse(Config)
+    classes = len(checkpoint.labels)
+    checkpoint.ignore("vit.pooler.", "mask_token")
+    with checkpoint.graph() as root:
+        encoder = Model(root / "vit", config)
+        classifier = nn.Linear(root / "classifier", config.hidden_size, classes)
+
+        pixels = root.graph.input("pixel_values", np.float32, ["batch", config.num_channels, *config.image_shape])
+        root.graph.output(classifier(encoder(pixels)), "logits", np.float32, ["batch", classes])
+
+
+FAMILY = nn.Family("vit", {"ViTForImageClassification": nn.Architecture("classify", build)})

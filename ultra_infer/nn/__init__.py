@@ -1,10 +1,50 @@
-"""Layers that write ONNX, for model families."""
+"""Layers that write ONNX, and all else that a model family is made of.
 
-DECODER = "decoder"
-"""The role of a language model's graph."""
+A layer is made with its place in the checkpoint and its sizes. Calling it adds its weights and nodes to the graph.
+A tensor is passed around as its name, so every layer takes and returns strings. docs/families.md is the guide.
+"""
 
-FIRST_LOGIT = "first_logit"
-"""The decoder's input that says from which new token on logits are wanted."""
+from ultra_infer.nn.activations import Activation, activate
+from ultra_infer.nn.attention import AttentionCache, attend
+from ultra_infer.nn.checkpoint import Checkpoint
+from ultra_infer.nn.config import Config
+from ultra_infer.nn.decoder import DECODER, DECODER_OPSET, FIRST_LOGIT, IMAGE_ROWS, DecoderInputs, LanguageModel
+from ultra_infer.nn.family import Architecture, Family
+from ultra_infer.nn.layers import MLP, Conv2d, ConvBatchNorm, LayerNorm, Linear, RMSNorm
+from ultra_infer.nn.name_scope import NameScope
+from ultra_infer.nn.projections import WEIGHT_PRECISIONS, Embedding, FusedProjection, Projection
+from ultra_infer.nn.rotary import RopeParameters, Rotary
+from ultra_infer.nn.tiling import VISION, Picture, Tiling
 
-IMAGE_ROWS = "image_rows"
-"""The decoder's input with the embeddings that stand in for negative token ids."""
+__all__ = [
+    "DECODER",
+    "DECODER_OPSET",
+    "FIRST_LOGIT",
+    "IMAGE_ROWS",
+    "MLP",
+    "VISION",
+    "WEIGHT_PRECISIONS",
+    "Activation",
+    "Architecture",
+    "AttentionCache",
+    "Checkpoint",
+    "Config",
+    "Conv2d",
+    "ConvBatchNorm",
+    "DecoderInputs",
+    "Embedding",
+    "Family",
+    "FusedProjection",
+    "LanguageModel",
+    "LayerNorm",
+    "Linear",
+    "NameScope",
+    "Picture",
+    "Projection",
+    "RMSNorm",
+    "RopeParameters",
+    "Rotary",
+    "Tiling",
+    "activate",
+    "attend",
+]

@@ -1,0 +1,147 @@
+"""Every built-in family, through the test that a plugin would call."""
+
+import json
+import re
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+from ultra_infer.conformance import family_tests
+from ultra_infer.models import qwen3
+from ultra_infer.models.families import installed_families
+
+COVERED = set()
+
+DECODER = {
+    "vocab_size": 300,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 256,
+}
+LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 32,
+}
+YARN_ROPE = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+SLIDING_LAST_LAYER = {"use_sliding_window": True, "sliding_window": 7, "max_window_layers": 1}
+RESNET = {"embedding_size": 8, "hidden_sizes": [8, 16], "depths": [1, 2]}
+ENCODER = {"hidden_size": 24, "num_hidden_layers": 2, "num_attention_heads": 3, "intermediate_size": 16}
+VIT = ENCODER | {"image_size": (32, 48), "patch_size": 8}
+IDEFICS3 = {"vision_config": ENCODER | {"image_size": 32, "patch_size": 8}, "image_token_id": 299, "pad_token_id": 0}
+DETR = {
+    "backbone_config": {"model_type": "resnet", "out_features": ["stage4"]},
+    "d_model": 32,
+    "num_queries": 5,
+    "encoder_layers": 2,
+    "encoder_attention_heads": 4,
+    "encoder_ffn_dim": 24,
+    "decoder_layers": 2,
+    "decoder_attention_heads": 2,
+    "decoder_ffn_dim": 40,
+}
+TO_TIMM = {
+    r"embedder\.embedder\.convolution": "conv1",
+    r"embedder\.embedder\.normalization": "bn1",
+    r"encoder\.stages\.(\d)\.layers": lambda match: f"layer{int(match[1]) + 1}",
+    r"layer\.(\d)\.convolution": lambda match: f"conv{int(match[1]) + 1}",
+    r"layer\.(\d)\.normalization": lambda match: f"bn{int(match[1]) + 1}",
+    r"shortcut\.convolution": "downsample.0",
+    r"shortcut\.normalization": "downsample.1",
+}
+
+
+def live_tests(architecture, configs, **settings):
+    COVERED.add(architecture)
+    return pytest.mark.live(family_tests(architecture, configs, **settings))
+
+
+def pixels(height, width):
+    return {"pixel_values": np.random.default_rng(0).standard_normal((2, 3, height, width), np.float32)}
+
+
+def use_timm_names(folder):
+    """timm needs torchvision, so transformers runs its own ResNet, whose weights are then given timm's names."""
+    weights = load_file(folder / "model.safetensors")
+    for old, new in TO_TIMM.items():
+        weights = {re.sub(old, new, name): array for name, array in weights.items()}
+    save_file(weights, folder / "model.safetensors")
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"backbone": "resnet50", "backbone_config": None}))
+
+
+def add_preprocessor(folder):
+    (folder / "preprocessor_config.json").write_text(json.dumps({"max_image_size": {"longest_edge": 32}}))
+
+
+test_llama = live_tests(
+    "LlamaForCausalLM",
+    {
+        "biases": DECODER | {"attention_bias": True, "mlp_bias": True, "rope_scaling": LLAMA3_ROPE},
+        "tied": DECODER | {"tie_word_embeddings": True, "rope_scaling": {"rope_type": "linear", "factor": 2.0}},
+    },
+)
+test_mistral = live_tests(
+    "MistralForCausalLM",
+    {"window": DECODER | {"sliding_window": 5}, "no-window": DECODER | {"sliding_window": None, "head_dim": 32}},
+)
+test_qwen2 = live_tests("Qwen2ForCausalLM", {"window": DECODER | SLIDING_LAST_LAYER})
+test_qwen3 = live_tests(
+    "Qwen3ForCausalLM",
+    {
+        "yarn": DECODER | {"head_dim": 32, "rope_scaling": YARN_ROPE},
+        "biases": DECODER | SLIDING_LAST_LAYER | {"attention_bias": True},
+    },
+)
+test_idefics3 = live_tests(
+    "Idefics3ForConditionalGeneration",
+    {
+        "llama": IDEFICS3 | {"text_config": DECODER | {"model_type": "llama"}},
+        "qwen3": IDEFICS3 | {"text_config": DECODER | {"model_type": "qwen3", "head_dim": 32}},
+    },
+    edit=add_preprocessor,
+    image_inputs=lambda tile: {"pixel_values": tile[None]},
+)
+test_resnet = live_tests(
+    "ResNetForImageClassification",
+    {
+        "bottleneck": RESNET,
+        "basic": RESNET | {"layer_type": "basic", "downsample_in_first_stage": True, "hidden_act": "silu"},
+        "early-stride": RESNET | {"downsample_in_bottleneck": True, "hidden_act": "gelu_new"},
+    },
+    inputs=pixels(32, 48),
+)
+test_vit = live_tests(
+    "ViTForImageClassification",
+    {"plain": VIT, "no-bias": VIT | {"qkv_bias": False, "hidden_act": "quick_gelu"}},
+    inputs=pixels(32, 48),
+)
+test_detr = live_tests("DetrForObjectDetection", {"resnet50": DETR}, inputs=pixels(64, 96), edit=use_timm_names)
+
+
+def test_every_registered_architecture_has_a_case():
+    assert set(installed_families().architectures()) == COVERED
+
+
+@pytest.mark.live
+def test_a_family_that_swaps_two_norms_fails(tmp_path, monkeypatch):
+    correct_init = qwen3.Attention.__init__
+
+    def swap_norms(self, *arguments):
+        correct_init(self, *arguments)
+        self.q_norm.norm, self.k_norm.norm = self.k_norm.norm, self.q_norm.norm
+
+    monkeypatch.setattr(qwen3.Attention, "__init__", swap_norms)
+    with pytest.raises(AssertionError, match="the logits of a text on .*, against transformers"):
+        family_tests("Qwen3ForCausalLM", {})(DECODER, tmp_path, monkeypatch)
+
+
+def test_an_architecture_that_no_family_builds_fails(tmp_path, monkeypatch):
+    with pytest.raises(AssertionError, match="no installed model family builds SwinForImageClassification"):
+        family_tests("SwinForImageClassification", {})({}, tmp_path, monkeypatch)

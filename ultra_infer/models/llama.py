@@ -1,0 +1,230 @@
+"""Llama (Touvron et al., 2023): a pre-norm decoder with grouped-query attention, rotary positions and a gated MLP.
+
+Most decoders are a variation of it, so their families subclass the parts in which they differ.
+"""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar, Literal, Self
+
+import numpy as np
+import pydantic
+from pydantic import PositiveFloat, PositiveInt
+
+from ultra_infer import nn
+
+_SHARE_KEPT_AT_INT8 = 0.2
+
+
+class Config(nn.Config):
+    """The config.json of a Llama."""
+
+    default_context: ClassVar[int] = 2048
+
+    vocab_size: PositiveInt
+    hidden_size: PositiveInt
+    intermediate_size: PositiveInt
+    num_hidden_layers: PositiveInt
+    num_attention_heads: PositiveInt
+    num_key_value_heads: PositiveInt | None = None
+    head_dim: PositiveInt | None = None
+    hidden_act: nn.Activation = "silu"
+    rms_norm_eps: PositiveFloat = 1e-6
+    max_position_embeddings: PositiveInt | None = None
+    rope_parameters: nn.RopeParameters
+    attention_bias: bool = False
+    mlp_bias: bool = False
+    tie_word_embeddings: bool = False
+    rope_interleaved: Literal[False] = False
+    use_mrope: Literal[False] = False
+    # Checkpoints that were converted from another family keep these keys, and a Llama does not read them.
+    sliding_window: PositiveInt | None = None
+    use_sliding_window: bool = False
+    max_window_layers: int = 0
+    layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None
+    # These only say how the model was trained, or by what.
+    pretraining_tp: int = 1
+    is_llama_config: bool = True
+    unsloth_fixed: bool = False
+    unsloth_version: str = ""
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _gather_rope_parameters(cls, values: Mapping[str, Any]) -> dict[str, Any]:
+        return nn.RopeParameters.gather(values)
+
+    @pydantic.model_validator(mode="after")
+    def _check_heads(self) -> Self:
+        if self.num_attention_heads % self.key_heads or self.head_size % 2:
+            raise ValueError("num_key_value_heads must divide num_attention_heads, and head_dim must be even")
+        return self
+
+    @property
+    def key_heads(self) -> int:
+        """The number of key and value heads, each of which serves a group of query heads."""
+        return self.num_key_value_heads or self.num_attention_heads
+
+    @property
+    def head_size(self) -> int:
+        """The width of one head."""
+        return self.head_dim or self.hidden_size // self.num_attention_heads
+
+    @property
+    def query_size(self) -> int:
+        """The width of all query heads together."""
+        return self.num_attention_heads * self.head_size
+
+    @property
+    def key_size(self) -> int:
+        """The width of all key heads together, and that of the value heads."""
+        return self.key_heads * self.head_size
+
+    @property
+    def has_qkv_bias(self) -> bool:
+        """Whether the query, key and value projections have a bias."""
+        return self.attention_bias
+
+    @property
+    def has_output_bias(self) -> bool:
+        """Whether attention's output projection has a bias."""
+        return self.attention_bias
+
+    def attention_window(self, layer: int) -> int | None:
+        """Return how many tokens a query of this layer sees, or None if it sees all before it."""
+        return None
+
+
+class Attention:
+    """Causal grouped-query attention with rotary positions."""
+
+    def __init__(self, scope: nn.NameScope, config: Config, layer: int) -> None:
+        self.scope = scope
+        self.layer = layer
+        self.heads = config.num_attention_heads
+        self.key_heads = config.key_heads
+        self.window = config.attention_window(layer)
+        widths = {"q_proj": config.query_size, "k_proj": config.key_size, "v_proj": config.key_size}
+        self.qkv_proj = nn.FusedProjection(scope, config.hidden_size, widths, bias=config.has_qkv_bias)
+        self.o_proj = nn.Projection(
+            scope / "o_proj", config.query_size, config.hidden_size, bias=config.has_output_bias
+        )
+
+    def __call__(self, x: str, rotary: nn.Rotary, cache: nn.AttentionCache) -> str:
+        mask = cache.causal_mask(self.window)
+        query, key, value = self.qkv_proj(x)
+        query = rotary(self.scope, query, heads=self.heads)
+        key = rotary(self.scope, key, heads=self.key_heads)
+        return self.o_proj(cache.attend(self.scope, self.layer, query, key, value, mask, heads=self.heads))
+
+
+class MLP:
+    """A gated feed-forward layer, which is SwiGLU with the usual activation."""
+
+    def __init__(self, scope: nn.NameScope, config: Config) -> None:
+        self.scope = scope
+        self.activation = config.hidden_act
+        widths = {"gate_proj": config.intermediate_size, "up_proj": config.intermediate_size}
+        self.gate_up_proj = nn.FusedProjection(scope, config.hidden_size, widths, bias=config.mlp_bias)
+        self.down_proj = nn.Projection(
+            scope / "down_proj", config.intermediate_size, config.hidden_size, bias=config.mlp_bias
+        )
+
+    def __call__(self, x: str) -> str:
+        gate, up = self.gate_up_proj(x)
+        gate = nn.activate(self.scope, self.activation, gate)
+        return self.down_proj(self.scope.op("Mul", gate, up))
+
+
+class Block:
+    """Attention and then the MLP, each with a norm before it and a residual connection around it."""
+
+    attention_class: ClassVar[type[Attention]] = Attention
+
+    def __init__(self, scope: nn.NameScope, config: Config, layer: int) -> None:
+        self.scope = scope
+        self.input_layernorm = nn.RMSNorm(scope / "input_layernorm", config.hidden_size, config.rms_norm_eps)
+        self.self_attn = self.attention_class(scope / "self_attn", config, layer)
+        self.post_attention_layernorm = nn.RMSNorm(
+            scope / "post_attention_layernorm", config.hidden_size, config.rms_norm_eps
+        )
+        self.mlp = MLP(scope / "mlp", config)
+
+    def __call__(self, x: str, rotary: nn.Rotary, cache: nn.AttentionCache) -> str:
+        x = self.scope.op("Add", x, self.self_attn(self.input_layernorm(x), rotary, cache))
+        return self.scope.op("Add", x, self.mlp(self.post_attention_layernorm(x)))
+
+
+class Model(nn.LanguageModel):
+    """Token embeddings, a stack of blocks, a last norm, and the output layer."""
+
+    config_class: ClassVar[type[Config]] = Config
+    block_class: ClassVar[type[Block]] = Block
+    config: Config
+
+    def write(self, scope: nn.NameScope, head_scope: nn.NameScope, *, with_images: bool = False) -> None:
+        """Write one step of the decoder, from the new tokens and the cache to their logits and the longer cache."""
+        config = self.config
+        graph = scope.graph
+        if scope.precision == "int4":
+            scope = scope.keeping_int8(_layers_kept_at_int8(config))
+
+        inputs = nn.DecoderInputs(graph)
+        embed_tokens = nn.Embedding(scope / "embed_tokens", config.vocab_size, config.hidden_size)
+        x = embed_tokens(inputs.token_ids)
+        if with_images:
+            x = inputs.insert_images(x, config.hidden_size)
+
+        layers = config.num_hidden_layers
+        context = config.max_position_embeddings or config.default_context
+        cache = nn.AttentionCache(inputs, layers=layers, key_heads=config.key_heads, head_size=config.head_size)
+        rotary = nn.Rotary(graph, config.rope_parameters, cache.positions, head_size=config.head_size, context=context)
+        for layer in range(layers):
+            block = self.block_class(scope / "layers" / layer, config, layer)
+            x = block(x, rotary, cache)
+
+        x = inputs.wanted_tokens(x)
+        norm = nn.RMSNorm(scope / "norm", config.hidden_size, config.rms_norm_eps)
+        if config.tie_word_embeddings:
+            lm_head = embed_tokens
+        else:
+            lm_head = nn.Embedding(head_scope, config.vocab_size, config.hidden_size)
+        graph.output(lm_head.as_linear(norm(x)), "logits", np.float32, ["batch", "wanted", config.vocab_size])
+        cache.write_outputs()
+
+
+def _layers_kept_at_int8(config: Config) -> list[str]:
+    """Return the projections that keep 8 bits in an int4 model: those that lose most, up to a share of the weights.
+
+    Every projection has `hidden_size` on one side, so the width of its other side measures its size.
+    """
+    layers = range(config.num_hidden_layers)
+    qkv_width = config.query_size + 2 * config.key_size
+    block_width = qkv_width + config.query_size + 3 * config.intermediate_size
+    qkv_projections = [(f"layers.{layer}.self_attn.q_proj", qkv_width) for layer in layers]
+    down_projections = [(f"layers.{layer}.mlp.down_proj", config.intermediate_size) for layer in reversed(layers)]
+    most_sensitive_first = [*down_projections[:2], *qkv_projections, *down_projections[2:]]
+
+    budget = _SHARE_KEPT_AT_INT8 * len(layers) * block_width
+    kept = []
+    for name, width in most_sensitive_first:
+        if width <= budget:
+            budget -= width
+            kept.append(name)
+    return kept
+
+
+def build(checkpoint: nn.Checkpoint) -> None:
+    """Write a causal language model. As in transformers, the checkpoint's `model_type` says whose layers it has."""
+    model = checkpoint.language_model(checkpoint.config)
+    checkpoint.ignore("rotary_emb.inv_freq")
+    if model.config.tie_word_embeddings:
+        checkpoint.ignore("lm_head.")
+    with checkpoint.graph(nn.DECODER, nn.DECODER_OPSET) as root:
+        model.write(root / "model", root / "lm_head")
+
+
+CAUSAL_LM = nn.Architecture("generate", build, version=2, weight_precisions=nn.WEIGHT_PRECISIONS)
+"""The architecture of any family whose checkpoints keep a language model under `model` and `lm_head`."""
+
+FAMILY = nn.Family(
+    "llama", {"LlamaForCausalLM": CAUSAL_LM}, language_model=Model, default_context=Config.default_context
+)

@@ -1,0 +1,77 @@
+"""Qwen3 (Yang et al., 2025): a Qwen2 that drops the biases, and normalises each query head and key head instead."""
+
+from typing import ClassVar
+
+from ultra_infer import nn
+from ultra_infer.models import llama, qwen2
+
+_DEFAULT_HEAD_SIZE = 128
+
+
+class Config(qwen2.Config):
+    """The config.json of a Qwen3. Its sliding windows are Qwen2's."""
+
+    default_context: ClassVar[int] = 32768
+
+    @property
+    def head_size(self) -> int:
+        """The width of one head, which does not follow from `hidden_size`."""
+        return self.head_dim or _DEFAULT_HEAD_SIZE
+
+    @property
+    def has_qkv_bias(self) -> bool:
+        """Attention has biases only where the config asks for them."""
+        return self.attention_bias
+
+    @property
+    def has_output_bias(self) -> bool:
+        """Attention has biases only where the config asks for them."""
+        return self.attention_bias
+
+
+class HeadNorm:
+    """An RMS norm of each head by itself. All heads share its weight."""
+
+    def __init__(self, scope: nn.NameScope, config: llama.Config, heads: int) -> None:
+        self.graph = scope.graph
+        self.heads = heads
+        self.head_size = config.head_size
+        self.norm = nn.RMSNorm(scope, config.head_size, config.rms_norm_eps)
+
+    def __call__(self, x: str) -> str:
+        by_head = self.graph.op("Reshape", x, [0, 0, self.heads, self.head_size])
+        return self.graph.op("Reshape", self.norm(by_head), [0, 0, self.heads * self.head_size])
+
+
+class Attention(llama.Attention):
+    """Llama's attention, with `q_norm` and `k_norm` before the rotation."""
+
+    def __init__(self, scope: nn.NameScope, config: llama.Config, layer: int) -> None:
+        super().__init__(scope, config, layer)
+        self.q_norm = HeadNorm(scope / "q_norm", config, self.heads)
+        self.k_norm = HeadNorm(scope / "k_norm", config, self.key_heads)
+
+    def __call__(self, x: str, rotary: nn.Rotary, cache: nn.AttentionCache) -> str:
+        mask = cache.causal_mask(self.window)
+        query, key, value = self.qkv_proj(x)
+        query = rotary(self.scope, self.q_norm(query), heads=self.heads)
+        key = rotary(self.scope, self.k_norm(key), heads=self.key_heads)
+        return self.o_proj(cache.attend(self.scope, self.layer, query, key, value, mask, heads=self.heads))
+
+
+class Block(llama.Block):
+    """Llama's block, with Qwen3's attention."""
+
+    attention_class = Attention
+
+
+class Model(llama.Model):
+    """Llama's stack of blocks, with Qwen3's."""
+
+    config_class = Config
+    block_class = Block
+
+
+FAMILY = nn.Family(
+    "qwen3", {"Qwen3ForCausalLM": llama.CAUSAL_LM}, language_model=Model, default_context=Config.default_context
+)

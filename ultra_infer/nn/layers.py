@@ -1,0 +1,131 @@
+"""Layers whose weights are stored as float32: linear layers, norms and convolutions."""
+
+from dataclasses import KW_ONLY, dataclass
+
+import numpy as np
+
+from ultra_infer.nn.activations import Activation, activate
+from ultra_infer.nn.name_scope import NameScope
+
+_BATCH_NORM_EPSILON = 1e-5
+
+
+@dataclass(frozen=True)
+class Linear:
+    """A fully connected layer on the last axis. The backend chooses the precision that it runs in."""
+
+    scope: NameScope
+    in_features: int
+    out_features: int
+    _: KW_ONLY
+    bias: bool = True
+
+    def __call__(self, x: str) -> str:
+        scope = self.scope
+        matrix = scope.read("weight", self.out_features, self.in_features)
+        x = scope.op("MatMul", x, scope.weight("weight", matrix.T))
+        if self.bias:
+            x = scope.op("Add", x, _copy_weight(scope, "bias", self.out_features))
+        return x
+
+
+@dataclass(frozen=True)
+class MLP:
+    """Two linear layers named `fc1` and `fc2`, with an activation between them."""
+
+    scope: NameScope
+    size: int
+    intermediate_size: int
+    activation: Activation
+
+    def __call__(self, x: str) -> str:
+        fc1 = Linear(self.scope / "fc1", self.size, self.intermediate_size)
+        fc2 = Linear(self.scope / "fc2", self.intermediate_size, self.size)
+        return fc2(activate(self.scope.graph, self.activation, fc1(x)))
+
+
+@dataclass(frozen=True)
+class LayerNorm:
+    """Layer normalisation over the last axis, with a weight and a bias."""
+
+    scope: NameScope
+    size: int
+    epsilon: float
+
+    def __call__(self, x: str) -> str:
+        weight = _copy_weight(self.scope, "weight", self.size)
+        bias = _copy_weight(self.scope, "bias", self.size)
+        return self.scope.op("LayerNormalization", x, weight, bias, axis=-1, epsilon=self.epsilon)
+
+
+@dataclass(frozen=True)
+class RMSNorm:
+    """Root mean square normalisation over the last axis, with a weight. The graph's opset must be 23 or more."""
+
+    scope: NameScope
+    size: int
+    epsilon: float
+
+    def __call__(self, x: str) -> str:
+        weight = _copy_weight(self.scope, "weight", self.size)
+        return self.scope.op("RMSNormalization", x, weight, epsilon=self.epsilon)
+
+
+@dataclass(frozen=True)
+class Conv2d:
+    """A convolution with a bias and no padding. `kernel` and `stride` are (height, width)."""
+
+    scope: NameScope
+    in_channels: int
+    out_channels: int
+    kernel: tuple[int, int]
+    _: KW_ONLY
+    stride: tuple[int, int] | None = None
+
+    def __call__(self, x: str) -> str:
+        filters = _copy_weight(self.scope, "weight", self.out_channels, self.in_channels, *self.kernel)
+        bias = _copy_weight(self.scope, "bias", self.out_channels)
+        return self.scope.op("Conv", x, filters, bias, kernel_shape=self.kernel, strides=self.stride)
+
+
+@dataclass(frozen=True)
+class ConvBatchNorm:
+    """A square convolution, a batch normalisation that is folded into its weights, and an optional activation.
+
+    The input is padded by half the kernel, so only the stride changes its size.
+    """
+
+    scope: NameScope
+    norm_scope: NameScope
+    in_channels: int
+    out_channels: int
+    _: KW_ONLY
+    kernel: int
+    stride: int = 1
+    activation: Activation | None = None
+
+    def __call__(self, x: str) -> str:
+        scope = self.scope
+        filters = scope.read("weight", self.out_channels, self.in_channels, self.kernel, self.kernel)
+        norm = {
+            name: self.norm_scope.read(name, self.out_channels).astype(np.float64)
+            for name in ("weight", "bias", "running_mean", "running_var")
+        }
+        scale = norm["weight"] / np.sqrt(norm["running_var"] + _BATCH_NORM_EPSILON)
+        folded_filters = filters * scale[:, None, None, None]
+        folded_bias = norm["bias"] - norm["running_mean"] * scale
+        x = scope.op(
+            "Conv",
+            x,
+            scope.weight("weight", folded_filters.astype(np.float32)),
+            scope.weight("bias", folded_bias.astype(np.float32)),
+            kernel_shape=[self.kernel] * 2,
+            strides=[self.stride] * 2,
+            pads=[self.kernel // 2] * 4,
+        )
+        return activate(scope, self.activation, x) if self.activation else x
+
+
+def _copy_weight(scope: NameScope, name: str, *shape: int) -> str:
+    """Copy a weight from the checkpoint into the graph as it is, and return its tensor."""
+    return scope.weight(name, scope.read(name, *shape))

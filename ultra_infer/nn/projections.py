@@ -1,0 +1,90 @@
+"""The large matrices of a language model, which are stored in the precision that the user asks for.
+
+Their inputs are [batch, tokens, features].
+"""
+
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass
+
+import numpy as np
+
+from ultra_infer.graph.quantising import Matrix
+from ultra_infer.nn.name_scope import NameScope
+
+WEIGHT_PRECISIONS = ("int8", "int4", "fp16", "fp32", "bf16")
+"""The precisions that these layers tell apart, the default first."""
+
+# An engine rounds float32 weights to bf16 by itself.
+_PROJECTION_STORAGE = {"bf16": "fp32"}
+# Four bits are too few for a matrix that touches the vocabulary.
+_EMBEDDING_STORAGE = _PROJECTION_STORAGE | {"int4": "int8"}
+
+
+@dataclass(frozen=True)
+class Projection:
+    """A fully connected layer whose weights are stored in its scope's precision."""
+
+    scope: NameScope
+    in_features: int
+    out_features: int
+    _: KW_ONLY
+    bias: bool = False
+
+    def __call__(self, x: str) -> str:
+        return _project(self.scope, [(self.scope, self.out_features)], x, self.in_features, self.bias)
+
+
+@dataclass(frozen=True)
+class FusedProjection:
+    """Several projections of one input, which run as one matrix product so that the input is read once.
+
+    `out_features` has the name of each below `scope`, and its width. A call returns their outputs in that order.
+    They are stored in the precision of the first.
+    """
+
+    scope: NameScope
+    in_features: int
+    out_features: Mapping[str, int]
+    _: KW_ONLY
+    bias: bool = False
+
+    def __call__(self, x: str) -> list[str]:
+        parts = [(self.scope / name, width) for name, width in self.out_features.items()]
+        fused_scope = self.scope / "+".join(self.out_features)
+        x = _project(fused_scope, parts, x, self.in_features, self.bias)
+        widths = list(self.out_features.values())
+        with fused_scope.naming():
+            return self.scope.graph.op_n(len(widths), "Split", x, widths, axis=2)
+
+
+class Embedding:
+    """A table with one row for each token, stored in its scope's precision but in no less than eight bits.
+
+    The table is written when the layer is made, and not when it is called, so that a tied output layer can share it.
+    """
+
+    def __init__(self, scope: NameScope, rows: int, size: int) -> None:
+        storage = _EMBEDDING_STORAGE.get(scope.precision, scope.precision)
+        with scope.naming():
+            self._table = Matrix(scope.graph, scope.read("weight", rows, size), storage)
+
+    def __call__(self, ids: str) -> str:
+        """Return the rows for ids of [batch, tokens]."""
+        return self._table.look_up(ids)
+
+    def as_linear(self, x: str) -> str:
+        """Return the product of `x` with each row, as a language model's output layer does."""
+        return self._table.project(x)
+
+
+def _project(scope: NameScope, parts: list[tuple[NameScope, int]], x: str, in_features: int, bias: bool) -> str:
+    """Stack the weights of `parts`, each given with its width, and multiply `x` by them. `scope` names the nodes."""
+    first_part, _ = parts[0]
+    storage = _PROJECTION_STORAGE.get(first_part.precision, first_part.precision)
+    matrix = np.concatenate([part.read("weight", width, in_features) for part, width in parts])
+    with scope.naming():
+        x = Matrix(scope.graph, matrix, storage).project(x)
+    if bias:
+        biases = np.concatenate([part.read("bias", width) for part, width in parts])
+        x = scope.op("Add", x, scope.weight("bias", biases))
+    return x

@@ -1,0 +1,116 @@
+"""Rotary position embeddings (Su et al., 2021), with the ways of stretching them to longer contexts."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import numpy as np
+from pydantic import PositiveFloat, PositiveInt
+
+from ultra_infer.graph import GraphBuilder
+from ultra_infer.ir.tensor import Array
+from ultra_infer.nn.config import Config
+from ultra_infer.nn.name_scope import NameScope
+
+_NARROWEST_RAMP = 0.001
+
+
+class RopeParameters(Config):
+    """The `rope_parameters` of a config."""
+
+    rope_type: Literal["default", "linear", "dynamic", "llama3", "yarn"] = "default"
+    rope_theta: PositiveFloat = 10000.0
+    factor: PositiveFloat = 1.0
+    original_max_position_embeddings: PositiveInt | None = None
+    partial_rotary_factor: Literal[1] = 1
+    # For llama3.
+    low_freq_factor: PositiveFloat = 1.0
+    high_freq_factor: PositiveFloat = 4.0
+    # For yarn.
+    attention_factor: PositiveFloat | None = None
+    beta_fast: PositiveFloat = 32.0
+    beta_slow: PositiveFloat = 1.0
+    truncate: bool = True
+
+    @staticmethod
+    def gather(config: Mapping[str, Any]) -> dict[str, Any]:
+        """Return a whole config with its rotary settings under `rope_parameters`, as transformers 5 has them.
+
+        transformers 4 kept `rope_theta` and `rope_scaling` apart, and once called the kind of scaling `type`.
+        """
+        gathered = dict(config)
+        rope = {"rope_theta": gathered.pop("rope_theta", None), **(gathered.pop("rope_scaling", None) or {})}
+        rope |= gathered.get("rope_parameters") or {}
+        rope.setdefault("rope_type", rope.pop("type", None))
+        gathered["rope_parameters"] = {key: value for key, value in rope.items() if value is not None}
+        return gathered
+
+
+class Rotary:
+    """Rotates queries and keys by their positions. Making it writes the sines and cosines that all layers share."""
+
+    def __init__(
+        self, graph: GraphBuilder, rope: RopeParameters, positions: str, *, head_size: int, context: int
+    ) -> None:
+        # The angles are rounded to float32, as they were when the models were trained.
+        frequencies = _frequencies(rope, head_size, context).astype(np.float32)
+        angles = np.outer(np.arange(context, dtype=np.float32), frequencies)
+        gain = np.float32(_gain(rope))
+        self._cos = graph.weight("cos", np.cos(angles) * gain)
+        self._sin = graph.weight("sin", np.sin(angles) * gain)
+        self._positions = positions
+
+    def __call__(self, scope: NameScope, x: str, *, heads: int) -> str:
+        """Rotate each head of `x`, which is [batch, tokens, heads * head size]."""
+        return scope.op("RotaryEmbedding", x, self._cos, self._sin, self._positions, num_heads=heads)
+
+
+def _frequencies(rope: RopeParameters, head_size: int, context: int) -> Array:
+    """Return the angle by which each pair of a head's features turns from one position to the next.
+
+    A scaling gives each frequency a share from 0, which leaves it as it is, to 1, which divides it by `factor`.
+    Dynamic scaling starts only past the context, which no sequence reaches, so it changes nothing.
+    """
+    frequencies = rope.rope_theta ** -(np.arange(0, head_size, 2) / head_size)
+    trained_context = rope.original_max_position_embeddings or context
+    share: Array | float = 0.0
+    if rope.rope_type == "linear":
+        share = 1.0
+    elif rope.rope_type == "llama3":
+        share = _llama3_shares(rope, frequencies, trained_context)
+    elif rope.rope_type == "yarn":
+        share = _yarn_shares(rope, head_size, trained_context)
+    scaled: Array = frequencies * (1 - share + share / rope.factor)
+    return scaled
+
+
+def _llama3_shares(rope: RopeParameters, frequencies: Array, trained_context: int) -> Array:
+    """Scale the frequencies that made few turns over the trained context, and leave those that made many."""
+    turns = trained_context * frequencies / (2 * math.pi)
+    ramp = (turns - rope.low_freq_factor) / (rope.high_freq_factor - rope.low_freq_factor)
+    shares: Array = 1 - ramp.clip(0, 1)
+    return shares
+
+
+def _yarn_shares(rope: RopeParameters, head_size: int, trained_context: int) -> Array:
+    """Ramp up from the pair that made `beta_fast` turns to the one that made `beta_slow` (Peng et al., 2023)."""
+
+    def pair_that_makes(turns: float) -> float:
+        return head_size * math.log(trained_context / (turns * 2 * math.pi)) / (2 * math.log(rope.rope_theta))
+
+    first = pair_that_makes(rope.beta_fast)
+    last = pair_that_makes(rope.beta_slow)
+    if rope.truncate:
+        first = math.floor(first)
+        last = math.ceil(last)
+    first = max(first, 0)
+    last = min(last, head_size - 1)
+    ramp = (np.arange(head_size // 2) - first) / (last - first or _NARROWEST_RAMP)
+    return ramp.clip(0, 1)
+
+
+def _gain(rope: RopeParameters) -> float:
+    """Return the factor by which YaRN lengthens queries and keys, to sharpen attention over a longer context."""
+    if rope.rope_type != "yarn":
+        return 1.0
+    return rope.attention_factor or 1 + 0.1 * math.log(max(rope.factor, 1))
