@@ -159,6 +159,11 @@ def test_the_model_type_chooses_a_decoders_layers(tmp_path):
         graph_of(tiny_llama(tmp_path, model_type="vit"))
 
 
+def test_too_few_layer_types_are_refused(tmp_path):
+    with pytest.raises(ui.UnsupportedError, match="layer_types must have an entry for each"):
+        graph_of(tiny_llama(tmp_path, model_type="qwen2", layer_types=["full_attention"]))
+
+
 @pytest.mark.parametrize(
     ("config", "context"),
     [
