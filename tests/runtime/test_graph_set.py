@@ -16,7 +16,8 @@ GRAPHS = {
     "b": "g (float[n] p, float[1] bias) => (float[n] q) { q = Add(p, bias) }",
     "c": "g (float[n] q, float[n] skip) => (float[n] y) { y = Mul(q, skip) }",
 }
-X, ROOMY = {"x": np.float32([1, 2]), "bias": np.float32([1])}, {"margin_bytes": 0}
+X = {"x": np.float32([1, 2]), "bias": np.float32([1])}
+NO_MARGIN = {"margin_bytes": 0}
 
 
 @pytest.fixture
@@ -26,16 +27,20 @@ def options(tmp_path):
 
 @pytest.fixture
 def events(monkeypatch):
-    """'+a' is a load in the caller's thread, '~a' one in the background, and '-a' a release."""
+    """Record '+a' for a load in the caller's thread, '~a' for one in the background, and '-a' for a release.
+
+    Once a test has appended 'fail', every load in the background fails.
+    """
     seen = []
 
     class Watched(ui.Runtime):
         def __init__(self, option, **more):
-            self.role, behind = option.model.stem, threading.current_thread() is not threading.main_thread()
-            if behind and "fail" in seen:
+            self.role = option.model.stem
+            in_background = threading.current_thread() is not threading.main_thread()
+            if in_background and "fail" in seen:
                 raise MemoryError
             super().__init__(option, **more)
-            seen.append("+~"[behind] + self.role)
+            seen.append(f"~{self.role}" if in_background else f"+{self.role}")
 
         def close(self):
             seen.append(f"-{self.role}")
@@ -51,7 +56,7 @@ def loads(events):
 
 @pytest.mark.parametrize("residency", ["resident", "on_demand", "loop", "prefetch"])
 def test_every_residency_gives_each_thread_its_answer_and_releases_all(options, events, residency):
-    with ui.GraphSet(options, residency, prefetch=ROOMY) as graphs, ThreadPoolExecutor(4) as pool:
+    with ui.GraphSet(options, residency, prefetch=NO_MARGIN) as graphs, ThreadPoolExecutor(4) as pool:
         results = list(pool.map(lambda n: graphs.run(None, X | {"x": np.float32([n])})[0][0], range(12)))
     assert results == [-n * (2 * n + 1) for n in range(12)]
     assert len(events) == 2 * len(loads(events).split())
@@ -70,7 +75,7 @@ def test_a_loop_keeps_its_graphs_only_under_that_residency(options, events, resi
 
 
 def test_prefetch_loads_the_next_graph_in_the_background_and_learns_a_loop(options, events):
-    with ui.GraphSet(options, "prefetch", prefetch=ROOMY) as graphs:
+    with ui.GraphSet(options, "prefetch", prefetch=NO_MARGIN) as graphs:
         for _ in range(3):
             graphs.run(None, X)
     assert loads(events) == "+a ~b ~c +a ~b ~c ~a ~b ~c ~a"
@@ -78,7 +83,7 @@ def test_prefetch_loads_the_next_graph_in_the_background_and_learns_a_loop(optio
 
 def test_prefetch_holds_back_when_memory_is_short_and_gives_up_after_a_failure(options, events, monkeypatch):
     events.append("fail")
-    assert ui.GraphSet(options, "prefetch", prefetch=ROOMY).run(None, X)[0].tolist() == [-3, -10]
+    assert ui.GraphSet(options, "prefetch", prefetch=NO_MARGIN).run(None, X)[0].tolist() == [-3, -10]
     assert loads(events) == "+a +b +c"
     events.clear()
     monkeypatch.setattr(machine, "available_memory", lambda: 1_999_999_999)
@@ -123,9 +128,8 @@ def test_what_is_expected_is_checked_before_anything_loads(options, events):
         with pytest.raises(ui.ModelError, match=f"'{role}' should have"):
             ui.GraphSet(options, expected={role: wrong})
     assert not events
-    assert ui.GraphSet(options, expected={"c": {"sha256": digest.upper(), "inputs": ["skip", "q"]}}).roles == list(
-        "abc"
-    )
+    right = {"sha256": digest.upper(), "inputs": ["skip", "q"]}
+    assert ui.GraphSet(options, expected={"c": right}).roles == ["a", "b", "c"]
 
 
 def test_all_missing_files_are_reported_together(options, tmp_path):

@@ -26,28 +26,58 @@ def test_the_ranked_order_starts_with_ort_and_passes_over_a_refusal(caplog):
 
 def test_a_plugin_without_a_rank_runs_only_when_named(install):
     name = install("Plain")
-    assert (support.runtime(DOUBLE).backend_name, support.runtime(DOUBLE, name).backend_name) == ("ort", name)
+    assert support.runtime(DOUBLE).backend_name == "ort"
+    assert support.runtime(DOUBLE, name).backend_name == name
 
 
 def test_fastest_passes_over_the_slow_and_the_wrong_and_remembers(install, empty_cache):
     install("Slow", "QuickAndWrong")
-    winner, loaded = support.runtime(STATIC, "fastest").backend_name, plugins.Slow.loaded
+    winner = support.runtime(STATIC, "fastest").backend_name
+    loaded = plugins.Slow.loaded
     assert winner in support.ENGINES
-    assert (support.runtime(STATIC, "fastest").backend_name, plugins.Slow.loaded) == (winner, loaded)
+    assert support.runtime(STATIC, "fastest").backend_name == winner
+    assert plugins.Slow.loaded == loaded
     support.runtime(STATIC, "fastest", threads=1)
     assert plugins.Slow.loaded > loaded
 
 
 def test_with_dynamic_shapes_fastest_waits_for_the_first_input(install, empty_cache):
-    with support.runtime(DOUBLE, install("Slow") and "fastest") as runtime:
+    install("Slow")
+    with support.runtime(DOUBLE, "fastest") as runtime:
         assert runtime.backend_name == "slow"
         assert runtime.infer(X)[0].tolist() == [[2, 4]]
         assert runtime.backend_name in support.ENGINES
 
 
-def test_only_the_winner_of_a_race_warns(empty_cache, recwarn):
+def test_only_the_backend_that_fastest_chooses_warns(empty_cache, recwarn):
     runtime = support.runtime("g (double[1] x) => (double[1] y) { y = Neg(x) }", "fastest")
     assert len(recwarn) == (runtime.backend_name == "openvino")
+
+
+def test_a_function_operator_that_the_engine_rejects_is_expanded(install, monkeypatch):
+    init = plugins.Plain.init
+
+    def init_without_elu(self, option):
+        if any(node.op_type == "Elu" for node in option.graph().nodes()):
+            raise RuntimeError("no kernel for Elu")
+        init(self, option)
+
+    monkeypatch.setattr(plugins.Plain, "init", init_without_elu)
+    model = support.model("g (float[1, 2] x) => (float[1, 2] y) { y = Elu(x) }", 18)
+    assert support.infer(model, install("Plain"), X)[0].tolist() == [[1, 2]]
+
+
+def test_when_a_retry_fails_too_the_first_error_is_reported(install, monkeypatch):
+    messages = ["no kernel for Elu", "something else"]
+
+    def failing_init(self, option):
+        raise RuntimeError(messages.pop(0))
+
+    monkeypatch.setattr(plugins.Plain, "init", failing_init)
+    model = support.model("g (float[1, 2] x) => (float[1, 2] y) { y = Elu(x) }", 18)
+    with pytest.raises(ui.UnsupportedError, match="plain cannot load the model: no kernel for Elu"):
+        support.runtime(model, install("Plain"))
+    assert not messages
 
 
 def test_the_option_is_a_snapshot():
