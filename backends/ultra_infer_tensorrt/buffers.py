@@ -1,27 +1,33 @@
-"""One GPU's memory, and buffers in it that other libraries can use without a copy."""
+"""A GPU's memory, buffers in it that other libraries can use without a copy, and pinned host memory."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 import ultra_infer as ui
-from ultra_infer_tensorrt.drivers import Bytes, Driver
+from ultra_infer_tensorrt.drivers import Bytes, CudaDriver
 
 _DEFAULT_STREAM = 0
+_ARRAY_INTERFACE_VERSION = 3
 
 
 class Gpu:
-    """A `DeviceMemory`. Its context stays retained for the life of the process."""
+    """One GPU, with the four memory calls that a `DeviceBuffer` needs.
 
-    def __init__(self, driver: Driver, index: int) -> None:
-        self.driver, self.index = driver, index
+    Its CUDA context stays retained for the life of the process.
+    """
+
+    def __init__(self, driver: CudaDriver, index: int) -> None:
+        self.driver = driver
+        self.index = index
         self._context = driver.retain_context(index)
 
     @contextmanager
-    def active(self) -> Iterator[Driver]:
-        """Every CUDA and TensorRT call goes inside this, in whatever thread."""
+    def active(self) -> Iterator[CudaDriver]:
+        """Make this GPU's context current in the calling thread. Every CUDA and TensorRT call must be inside this."""
         self.driver.push(self._context)
         try:
             yield self.driver
@@ -29,64 +35,110 @@ class Gpu:
             self.driver.pop()
 
     def malloc(self, size: int) -> int:
+        """Allocate `size` bytes, and return their address."""
         with self.active() as driver:
             return driver.malloc(size)
 
     def free(self, address: int) -> None:
+        """Free memory that `malloc` returned."""
         with self.active() as driver:
             driver.free(address)
 
     def upload(self, address: int, data: Bytes) -> None:
+        """Copy `data` to the GPU, and wait until it is there."""
         with self.active() as driver:
             driver.upload(address, data, _DEFAULT_STREAM)
             driver.synchronize(None)
 
     def download(self, data: Bytes, address: int) -> None:
+        """Fill `data` from the GPU, and wait until it is filled."""
         with self.active() as driver:
             driver.download(data, address, _DEFAULT_STREAM)
             driver.synchronize(None)
 
 
 class CudaBuffer(ui.DeviceBuffer):
+    """A tensor in a GPU's memory, which other libraries can share through the CUDA array interface."""
+
     @classmethod
-    def borrowing(cls, gpu: Gpu, array: Any) -> "CudaBuffer":
-        if (described := getattr(array, "__cuda_array_interface__", None)) is None:
+    def from_cuda_array(cls, gpu: Gpu, array: Any) -> "CudaBuffer":
+        """Return a buffer over the memory of another library's array, such as a PyTorch tensor. Nothing is copied."""
+        interface = getattr(array, "__cuda_array_interface__", None)
+        if interface is None:
             raise ui.UnsupportedError(
                 f"a device array needs the CUDA array interface, which {type(array).__name__} lacks"
             )
-        if hasattr(array, "__dlpack_device__") and (index := array.__dlpack_device__()[1]) != gpu.index:
-            raise ui.InputError(f"the array is on GPU {index}, and the model on GPU {gpu.index}")
-        dtype, shape = np.dtype(described["typestr"]), tuple(described["shape"])
-        packed = np.cumprod([dtype.itemsize, *shape[:0:-1]])[::-1]
-        strides = zip(shape, described.get("strides") or packed, packed, strict=False)
-        if 0 not in shape and any(size > 1 and stride != wanted for size, stride, wanted in strides):
+        if hasattr(array, "__dlpack_device__"):
+            _, index = array.__dlpack_device__()
+            if index != gpu.index:
+                raise ui.InputError(f"the array is on GPU {index}, and the model on GPU {gpu.index}")
+
+        dtype = np.dtype(interface["typestr"])
+        shape = tuple(interface["shape"])
+        if not _is_c_ordered(shape, interface.get("strides"), dtype.itemsize):
             raise ui.InputError("a device array must be C-ordered. Make a contiguous copy of it.")
-        if described.get("stream"):
+
+        if interface.get("stream"):  # The other library may still be filling the array on that stream.
             with gpu.active() as driver:
                 driver.synchronize(None)
-        return cls(gpu, dtype, shape, described["data"][0], owner=array)
+        address = interface["data"][0]
+        return cls(gpu, dtype, shape, address, owner=array)
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
-        """The memory moves if a later run or write makes the buffer grow."""
-        return {"shape": self.shape, "typestr": self.dtype.str, "data": (self.address, False), "version": 3}
+        """Describe the buffer to other libraries. Its memory moves if a later run or write makes it grow."""
+        read_only = False
+        return {
+            "shape": self.shape,
+            "typestr": self.dtype.str,
+            "data": (self.address, read_only),
+            "version": _ARRAY_INTERFACE_VERSION,
+        }
 
 
-class Pinned:
-    """Host memory that the GPU copies to and from without waiting. It grows, and is reused."""
+ArrayOrBuffer = NDArray[Any] | CudaBuffer
+"""A tensor that is either on the host or on the GPU."""
 
-    def __init__(self, driver: Driver) -> None:
+
+def to_host(value: ArrayOrBuffer) -> NDArray[Any]:
+    """Return an array as it is, or a copy of a buffer's contents."""
+    if isinstance(value, CudaBuffer):
+        return value.read()
+    return value
+
+
+def _is_c_ordered(shape: Sequence[int], strides: Sequence[int] | None, itemsize: int) -> bool:
+    """Say whether the elements lie in C order, with no gaps. The interface gives no strides for such an array."""
+    if not strides or 0 in shape:
+        return True
+    contiguous_stride = itemsize
+    for size, stride in zip(reversed(shape), reversed(strides), strict=False):
+        if size > 1 and stride != contiguous_stride:
+            return False
+        contiguous_stride *= size
+    return True
+
+
+class PinnedMemory:
+    """Page-locked host memory, which the GPU copies to and from asynchronously. It grows as needed, and is reused."""
+
+    def __init__(self, driver: CudaDriver) -> None:
         self._driver = driver
         self._data: Bytes | None = None
 
-    def take(self, size: int) -> Bytes:
+    def reserve(self, size: int) -> Bytes:
+        """Return the first `size` bytes. If the memory has to grow for that, its contents are lost."""
         if self._data is None or self._data.size < size:
-            size_before = 0 if self._data is None else self._data.size
+            old_capacity = 0 if self._data is None else self._data.size
+            # Growing by at least a half keeps allocations rare. CUDA refuses an empty one.
+            capacity = max(size, old_capacity * 3 // 2, 1)
             self.close()
-            self._data = self._driver.malloc_pinned(max(size, size_before * 3 // 2, 1))
+            self._data = self._driver.malloc_pinned(capacity)
         return self._data[:size]
 
     def close(self) -> None:
-        data, self._data = self._data, None
+        """Free the memory. A second call does nothing."""
+        data = self._data
+        self._data = None
         if data is not None:
             self._driver.free_pinned(data)

@@ -1,12 +1,11 @@
-"""Where TensorRT is known to give a wrong answer without a word."""
+"""The cases in which TensorRT is known to give a wrong answer without reporting an error."""
 
 import ultra_infer as ui
+from ultra_infer.graph import Node
 
-DEFECTS = (
-    ui.Defect(
-        "*",
-        "it computes float64 as float32",
-        when=lambda node: "float64" in (node.dtype(), node.output_dtype()),
-        warn=True,
-    ),
-)
+
+def _uses_float64(node: Node) -> bool:
+    return "float64" in (node.dtype(), node.output_dtype())
+
+
+DEFECTS = (ui.Defect("*", "it computes float64 as float32", when=_uses_float64, warn=True),)

@@ -1,4 +1,4 @@
-"""The CUDA driver as one small interface, served by cuda-bindings or by pycuda."""
+"""The CUDA driver as one small interface, which either cuda-bindings or pycuda can provide."""
 
 import ctypes
 from typing import Any, Protocol
@@ -7,64 +7,94 @@ import numpy as np
 from numpy.typing import NDArray
 
 Bytes = NDArray[np.uint8]
+"""Host memory, as a flat array."""
+
+_NO_FLAGS = 0
+_DEVICE_NAME_BYTES = 256
 
 
-class Driver(Protocol):
-    """Addresses and streams are integers. The calls after `pop` need a pushed context."""
+class CudaDriver(Protocol):
+    """The driver calls that this backend makes. Addresses and streams are integers.
 
-    def device_names(self) -> list[str]: ...
+    The calls that are listed after `pop` need a context to have been pushed.
+    """
+
+    def device_names(self) -> list[str]:
+        """Return the name of each GPU, in the order of their indices."""
 
     def retain_context(self, index: int) -> Any:
-        """The primary context, which PyTorch and others share."""
+        """Return a GPU's primary context, which PyTorch and other libraries share."""
 
-    def push(self, context: Any) -> None: ...
+    def push(self, context: Any) -> None:
+        """Make a context current in the calling thread."""
 
-    def pop(self) -> None: ...
+    def pop(self) -> None:
+        """Restore the context that was current before the last `push`."""
 
-    def used_bytes(self) -> int: ...
+    def used_bytes(self) -> int:
+        """Return the bytes of the GPU's memory that all processes have in use."""
 
-    def malloc(self, size: int) -> int: ...
+    def malloc(self, size: int) -> int:
+        """Allocate device memory, and return its address."""
 
-    def free(self, address: int) -> None: ...
+    def free(self, address: int) -> None:
+        """Free memory that `malloc` returned."""
 
-    def malloc_pinned(self, size: int) -> Bytes: ...
+    def malloc_pinned(self, size: int) -> Bytes:
+        """Allocate page-locked host memory."""
 
-    def free_pinned(self, data: Bytes) -> None: ...
+    def free_pinned(self, data: Bytes) -> None:
+        """Free memory that `malloc_pinned` returned."""
 
     def create_stream(self) -> int:
-        """One that waits for the default stream, where other libraries usually fill their arrays."""
+        """Return a new stream. It waits for the default stream, where other libraries usually fill their arrays."""
 
-    def destroy_stream(self, stream: int) -> None: ...
+    def destroy_stream(self, stream: int) -> None:
+        """Destroy a stream that `create_stream` returned."""
 
     def synchronize(self, stream: int | None) -> None:
-        """With None, waits for the whole context."""
+        """Wait for the work on a stream to finish. With None, wait for all the work of the context."""
 
-    def upload(self, address: int, data: Bytes, stream: int) -> None: ...
+    def upload(self, address: int, data: Bytes, stream: int) -> None:
+        """Queue a copy from the host to the device."""
 
-    def download(self, data: Bytes, address: int, stream: int) -> None: ...
+    def download(self, data: Bytes, address: int, stream: int) -> None:
+        """Queue a copy from the device to the host."""
 
-    def copy(self, target: int, source: int, size: int, stream: int) -> None: ...
+    def copy(self, target: int, source: int, size: int, stream: int) -> None:
+        """Queue a copy within the device."""
 
 
-class Bindings:
+class CudaBindingsDriver:
+    """A `CudaDriver` on NVIDIA's cuda-bindings package. The protocol describes each method."""
+
     def __init__(self) -> None:
         from cuda.bindings import driver
 
         self._driver = driver
-        self._call("cuInit", 0)
+        self._call("cuInit", _NO_FLAGS)
 
     def _call(self, name: str, *arguments: Any) -> Any:
-        status, *values = getattr(self._driver, name)(*arguments)
-        if int(status):
+        """Call a driver function, raise if its status is an error, and return what follows the status."""
+        status, *results = getattr(self._driver, name)(*arguments)
+        if int(status) != 0:
             raise RuntimeError(f"{name} failed: {status.name}")
-        return values[0] if len(values) == 1 else values
+        if len(results) == 1:
+            return results[0]
+        return results
 
     def device_names(self) -> list[str]:
-        devices = (self._call("cuDeviceGet", index) for index in range(self._call("cuDeviceGetCount")))
-        return [self._call("cuDeviceGetName", 256, device).partition(b"\0")[0].decode() for device in devices]
+        names = []
+        for index in range(self._call("cuDeviceGetCount")):
+            device = self._call("cuDeviceGet", index)
+            padded_name = self._call("cuDeviceGetName", _DEVICE_NAME_BYTES, device)
+            name, _, _ = padded_name.partition(b"\0")
+            names.append(name.decode())
+        return names
 
     def retain_context(self, index: int) -> Any:
-        return self._call("cuDevicePrimaryCtxRetain", self._call("cuDeviceGet", index))
+        device = self._call("cuDeviceGet", index)
+        return self._call("cuDevicePrimaryCtxRetain", device)
 
     def push(self, context: Any) -> None:
         self._call("cuCtxPushCurrent", context)
@@ -83,14 +113,15 @@ class Bindings:
         self._call("cuMemFree", address)
 
     def malloc_pinned(self, size: int) -> Bytes:
-        memory = (ctypes.c_uint8 * size).from_address(int(self._call("cuMemAllocHost", size)))
+        address = int(self._call("cuMemAllocHost", size))
+        memory = (ctypes.c_uint8 * size).from_address(address)
         return np.frombuffer(memoryview(memory), np.uint8)
 
     def free_pinned(self, data: Bytes) -> None:
         self._call("cuMemFreeHost", data.ctypes.data)
 
     def create_stream(self) -> int:
-        return int(self._call("cuStreamCreate", 0))
+        return int(self._call("cuStreamCreate", _NO_FLAGS))
 
     def destroy_stream(self, stream: int) -> None:
         self._call("cuStreamDestroy", stream)
@@ -111,8 +142,12 @@ class Bindings:
         self._call("cuMemcpyDtoDAsync", target, source, size, stream)
 
 
-class PyCuda:
-    """It frees what Python lets go of, so its objects are kept here under their numbers."""
+class PyCudaDriver:
+    """A `CudaDriver` on pycuda. The protocol describes each method.
+
+    pycuda frees an allocation or a stream once Python drops its object. Callers hold only integers, so the objects
+    are kept here, under their addresses and handles.
+    """
 
     def __init__(self) -> None:
         from pycuda import driver
@@ -120,10 +155,12 @@ class PyCuda:
         self._driver = driver
         self._allocations: dict[int, Any] = {}
         self._streams: dict[int, Any] = {}
+        """The default stream is not among these. Looking it up gives None, which is pycuda's name for it."""
         driver.init()
 
     def device_names(self) -> list[str]:
-        return [self._driver.Device(index).name() for index in range(self._driver.Device.count())]
+        count = self._driver.Device.count()
+        return [self._driver.Device(index).name() for index in range(count)]
 
     def retain_context(self, index: int) -> Any:
         return self._driver.Device(index).retain_primary_context()
@@ -140,8 +177,9 @@ class PyCuda:
 
     def malloc(self, size: int) -> int:
         allocation = self._driver.mem_alloc(size)
-        self._allocations[int(allocation)] = allocation
-        return int(allocation)
+        address = int(allocation)
+        self._allocations[address] = allocation
+        return address
 
     def free(self, address: int) -> None:
         self._allocations.pop(address).free()
@@ -161,7 +199,10 @@ class PyCuda:
         del self._streams[stream]
 
     def synchronize(self, stream: int | None) -> None:
-        (self._driver.Context if stream is None else self._streams[stream]).synchronize()
+        if stream is None:
+            self._driver.Context.synchronize()
+        else:
+            self._streams[stream].synchronize()
 
     def upload(self, address: int, data: Bytes, stream: int) -> None:
         self._driver.memcpy_htod_async(address, data, self._streams.get(stream))

@@ -1,4 +1,4 @@
-"""The types that can go in and out: NumPy's name for each, and TensorRT's."""
+"""The data types that a model's inputs and outputs may have on TensorRT."""
 
 DTYPES = {
     "bfloat16": "BF16",
@@ -10,3 +10,7 @@ DTYPES = {
     "int64": "INT64",
     "uint8": "UINT8",
 }
+"""The name in `tensorrt.DataType` for each NumPy name."""
+
+NUMPY_NAMES = {tensorrt_name: numpy_name for numpy_name, tensorrt_name in DTYPES.items()}
+"""The NumPy name for each name in `tensorrt.DataType`."""

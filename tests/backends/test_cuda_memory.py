@@ -1,30 +1,35 @@
-"""These need no TensorRT. The cases marked real need an NVIDIA GPU: `pytest tests/backends/test_cuda_memory.py`."""
+"""Tests the CUDA drivers and buffers, which need no TensorRT.
+
+The cases marked real need an NVIDIA GPU, and are skipped without one: `pytest tests/backends/test_cuda_memory.py`.
+"""
 
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import ultra_infer as ui
 from support.gpu import faked
-from ultra_infer_tensorrt.buffers import CudaBuffer, Gpu, Pinned
-from ultra_infer_tensorrt.drivers import Bindings, PyCuda
+from ultra_infer_tensorrt.buffers import CudaBuffer, Gpu, PinnedMemory
+from ultra_infer_tensorrt.drivers import CudaBindingsDriver, PyCudaDriver
 
 
 @pytest.fixture(params=["fake cuda", "fake pycuda", "real cuda", "real pycuda"])
 def gpu(request):
+    """Provide the first GPU through each CUDA package, both faked and real."""
     kind, library = request.param.split()
-    driver = {"cuda": Bindings, "pycuda": PyCuda}[library]
+    driver_class = {"cuda": CudaBindingsDriver, "pycuda": PyCudaDriver}[library]
     if kind == "fake":
         with faked(library=library):
-            yield Gpu(driver(), 0)
+            yield Gpu(driver_class(), 0)
         return
     try:
-        found = driver()
-        found.device_names()[0]
+        driver = driver_class()
+        driver.device_names()[0]
     except Exception as error:
         pytest.skip(f"needs {library} and an NVIDIA GPU: {error}")
-    yield Gpu(found, 0)
+    yield Gpu(driver, 0)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16", "int64", "bool"])
@@ -46,16 +51,18 @@ def test_a_buffer_grows_and_is_then_reused(gpu):
 
 
 def test_copies_on_a_stream_go_through_pinned_memory(gpu):
-    with gpu.active() as driver, CudaBuffer(gpu, np.uint8, [200]) as one, CudaBuffer(gpu, np.uint8, [200]) as other:
-        stream, sending, landing = driver.create_stream(), Pinned(driver), Pinned(driver)
-        sending.take(200)[:] = np.arange(200)
-        driver.upload(one.address, sending.take(200), stream)
-        driver.copy(other.address, one.address, 200, stream)
-        driver.download(landing.take(200), other.address, stream)
+    with gpu.active() as driver, CudaBuffer(gpu, np.uint8, [200]) as first, CudaBuffer(gpu, np.uint8, [200]) as second:
+        stream = driver.create_stream()
+        sending = PinnedMemory(driver)
+        receiving = PinnedMemory(driver)
+        sending.reserve(200)[:] = np.arange(200)
+        driver.upload(first.address, sending.reserve(200), stream)
+        driver.copy(second.address, first.address, 200, stream)
+        driver.download(receiving.reserve(200), second.address, stream)
         driver.synchronize(stream)
-        assert landing.take(200).tolist() == list(range(200))
+        assert receiving.reserve(200).tolist() == list(range(200))
         sending.close()
-        landing.close()
+        receiving.close()
         driver.destroy_stream(stream)
 
 
@@ -75,11 +82,11 @@ def test_the_memory_figure_counts_an_allocation(gpu):
 
 def test_a_device_array_is_borrowed_without_a_copy(gpu):
     with CudaBuffer(gpu, np.float32, [2, 3]) as owner:
-        with CudaBuffer.borrowing(gpu, owner) as borrowed:
+        with CudaBuffer.from_cuda_array(gpu, owner) as borrowed:
             borrowed.write(np.ones((2, 3), np.float32))
             with pytest.raises(ui.InputError, match="bound array has shape"):
                 borrowed.resize([3, 3])
         assert owner.read().sum() == 6
-        turned = type("Turned", (), {"__cuda_array_interface__": owner.__cuda_array_interface__ | {"strides": (4, 8)}})
+        transposed = SimpleNamespace(__cuda_array_interface__=owner.__cuda_array_interface__ | {"strides": (4, 8)})
         with pytest.raises(ui.InputError, match="C-ordered"):
-            CudaBuffer.borrowing(gpu, turned)
+            CudaBuffer.from_cuda_array(gpu, transposed)

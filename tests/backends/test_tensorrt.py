@@ -1,8 +1,9 @@
-"""On the fakes. test_tensorrt_bindings.py holds those to the real thing."""
+"""Tests the TensorRT backend on fakes, which test_tensorrt_bindings.py checks against NVIDIA's packages."""
 
 import gc
 import itertools
 import json
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -20,49 +21,52 @@ BUILD = "build_serialized_network"
 
 @pytest.fixture(params=[("10", "pycuda"), ("11", "cuda")], ids="-".join)
 def gpu(request, empty_cache):
+    """Provide a fake GPU, with each version of TensorRT and each CUDA package."""
     with faked(*request.param) as fake:
         yield fake
 
 
-def doubles(runtime, *shape):
+def assert_doubles(runtime, *shape):
+    """Run a model that doubles its input, on random values of this shape."""
     x = np.random.default_rng(0).random(shape, np.float32)
     np.testing.assert_array_equal(runtime.infer({"x": x})[0], x + x)
 
 
 def test_it_passes_the_whole_contract(gpu):
     results = run_contract(ui.RuntimeOption(backend="tensorrt"))
-    declined = ("cannot pass", "only a CPU")
-    assert [r for r in results if r.outcome != "passed" and not any(why in r.detail for why in declined)] == []
+    expected_reasons = ("cannot pass", "only a CPU")
+    for result in results:
+        if result.outcome != "passed":
+            assert any(reason in result.detail for reason in expected_reasons), result
     assert "failed" not in {result.outcome for result in results}
 
 
-def test_it_is_the_first_choice_on_a_gpu_and_is_not_woken_for_a_cpu(gpu):
-    import sys
-
+def test_it_is_the_first_choice_on_a_gpu_and_is_not_imported_for_a_cpu(gpu):
     assert support.runtime(DOUBLE).backend_name == "ort" and "tensorrt" not in sys.modules
     with support.runtime(DOUBLE, device="gpu") as runtime:
         assert runtime.backend_name == "tensorrt" and runtime.device_memory() == 0
 
 
-def test_without_shapes_it_builds_at_the_first_input_and_widens_with_a_word(gpu, caplog):
+def test_without_shapes_it_builds_at_the_first_input_and_warns_when_it_widens(gpu, caplog):
     model = DOUBLE.replace("2]", "m]")
     with support.runtime(model, "trt") as runtime:
         assert BUILD not in gpu.calls
         for shape in ((2, 5), (32, 5), (1, 6), (3, 8)):
-            doubles(runtime, *shape)
+            assert_doubles(runtime, *shape)
     assert gpu.calls.count(BUILD) == 2
     assert "building the engine again, because the input 'x' has the shape [1, 6]" in caplog.text
     with support.runtime(model, "trt") as runtime:
-        doubles(runtime, 7, 7)
+        assert_doubles(runtime, 7, 7)
     assert gpu.calls.count(BUILD) == 2
 
 
-def test_threads_widen_the_profile_under_each_other(gpu):
+def test_the_profile_widens_while_other_threads_run(gpu):
     with support.runtime(DOUBLE, "tensorrt") as runtime, ThreadPoolExecutor(6) as pool:
-        list(pool.map(lambda rows: doubles(runtime, rows, 2), range(1, 600, 7)))
+        list(pool.map(lambda rows: assert_doubles(runtime, rows, 2), range(1, 600, 7)))
 
 
-def paddlex_style(model, file, shapes):
+def load_like_paddlex(model, file, shapes):
+    """Load through FastDeploy's calls, with the engine kept in `file`. `shapes` says whether a range is set."""
     option = ui.RuntimeOption()
     option.use_gpu(0)
     option.set_model_path(str(model), "", ui.ModelFormat.ONNX)
@@ -74,24 +78,25 @@ def paddlex_style(model, file, shapes):
 
 
 def test_a_serialized_file_keeps_its_profile_and_is_rebuilt_when_stale_or_damaged(gpu, tmp_path):
-    model, file = support.save(DOUBLE, tmp_path / "m.onnx"), tmp_path / "cache" / "m.trt"
-    paddlex_style(model, file, shapes=True).close()
+    model = support.save(DOUBLE, tmp_path / "m.onnx")
+    file = tmp_path / "cache" / "m.trt"
+    load_like_paddlex(model, file, shapes=True).close()
     for spoil, builds in (
         (lambda: None, 1),
         (lambda: file.write_bytes(file.read_bytes()[:50]), 2),
         (lambda: support.save(DOUBLE.replace("double", "renamed"), model), 3),
     ):
         spoil()
-        with paddlex_style(model, file, shapes=False) as runtime:
-            doubles(runtime, 4, 2)
+        with load_like_paddlex(model, file, shapes=False) as runtime:
+            assert_doubles(runtime, 4, 2)
             with pytest.raises(ui.InputError, match=r"range of \[1, 2\] to \[4, 2\]"):
-                doubles(runtime, 5, 2)
+                assert_doubles(runtime, 5, 2)
         assert gpu.calls.count(BUILD) == builds
     with support.runtime(file, "tensorrt") as runtime:
         assert runtime.inputs == [ui.TensorInfo("x", (-1, 2), np.float32)]
-        doubles(runtime, 3, 2)
+        assert_doubles(runtime, 3, 2)
         with pytest.raises(ui.InputError, match=r"range of \[1, 2\] to \[4, 2\]"):
-            doubles(runtime, 5, 2)
+            assert_doubles(runtime, 5, 2)
 
 
 def test_another_version_or_precision_gets_its_own_engine(empty_cache):
@@ -113,14 +118,22 @@ def test_a_function_operator_that_it_lacks_is_spelt_out_and_another_is_refused(g
         support.runtime("g (float[2, 2] x) => (float y) { y = Det(x) }", "tensorrt")
 
 
+class ForeignTensor:
+    """Stands for another library's array, which shows a buffer's memory only through the CUDA array interface."""
+
+    def __init__(self, buffer):
+        self.__cuda_array_interface__ = buffer.__cuda_array_interface__
+
+
 def test_device_arrays_go_in_and_out_with_no_copy(gpu):
     with support.runtime(DOUBLE, "tensorrt", shapes=RANGE) as runtime:
-        x, y = (runtime.allocate(ui.TensorInfo("", (3, 2), np.float32)) for _ in range(2))
+        info = ui.TensorInfo("", (3, 2), np.float32)
+        x = runtime.allocate(info)
+        y = runtime.allocate(info)
         x.write(np.ones((3, 2), np.float32))
-        foreign = [type("Tensor", (), {"__cuda_array_interface__": b.__cuda_array_interface__})() for b in (x, y)]
         gpu.calls.clear()
-        runtime.bind_input_tensor("x", foreign[0])
-        runtime.bind_output_tensor("y", foreign[1])
+        runtime.bind_input_tensor("x", ForeignTensor(x))
+        runtime.bind_output_tensor("y", ForeignTensor(y))
         runtime.zero_copy_infer()
         assert "copy" not in gpu.calls and y.read().sum() == 12
 
@@ -128,9 +141,9 @@ def test_device_arrays_go_in_and_out_with_no_copy(gpu):
 @pytest.mark.parametrize("pinned", [True, False])
 def test_a_warm_call_allocates_nothing(gpu, pinned):
     with support.runtime(DOUBLE, "tensorrt", backend_options={"trt": {"pinned_memory": pinned}}) as runtime:
-        doubles(runtime, 30, 2)
+        assert_doubles(runtime, 30, 2)
         gpu.calls.clear()
-        doubles(runtime, 20, 2)
+        assert_doubles(runtime, 20, 2)
         assert not [name for name in gpu.calls if "malloc" in name or "create" in name]
 
 
@@ -173,10 +186,10 @@ def test_a_failure_at_any_call_of_a_run_leaves_the_runtime_working(gpu, model):
 
 
 def test_without_the_hardware_each_says_why_and_what_to_install():
-    found = {backend["name"]: backend for backend in json.loads(support.cli("backends", "--json").stdout)}
-    if found["tensorrt"]["usable"] or found["ascend"]["usable"]:
+    backends = {backend["name"]: backend for backend in json.loads(support.cli("backends", "--json").stdout)}
+    if backends["tensorrt"]["usable"] or backends["ascend"]["usable"]:
         pytest.skip("this machine has the hardware")
-    assert "NVIDIA" in found["tensorrt"]["missing"]["gpu"] and "CANN" in found["ascend"]["missing"]["npu"]
+    assert "NVIDIA" in backends["tensorrt"]["missing"]["gpu"] and "CANN" in backends["ascend"]["missing"]["npu"]
     for backend in ("tensorrt", "ascend"):
         with pytest.raises(ui.BackendUnavailableError):
             support.runtime(DOUBLE, backend)
