@@ -1,68 +1,97 @@
-"""One runtime's context and stream on an NPU, and the memory there."""
+"""An NPU as one runtime uses it: an ACL context, a stream, and the memory that was allocated there."""
 
 from contextlib import ExitStack
 from typing import Any
 
 from numpy.typing import NDArray
 
-from ultra_infer_ascend.constants import DEVICE_TO_DEVICE, DEVICE_TO_HOST, HOST_TO_DEVICE, HUGE_FIRST, ON_HOST
-from ultra_infer_ascend.engine import Library
+import ultra_infer as ui
+from ultra_infer_ascend.acl_library import AclLibrary
+from ultra_infer_ascend.constants import (
+    ACL_HOST,
+    ACL_MEM_MALLOC_HUGE_FIRST,
+    ACL_MEMCPY_DEVICE_TO_DEVICE,
+    ACL_MEMCPY_DEVICE_TO_HOST,
+    ACL_MEMCPY_HOST_TO_DEVICE,
+)
+
+ArrayOrBuffer = NDArray[Any] | ui.DeviceBuffer
+"""A tensor that is either on the host or on the NPU."""
 
 
 class Npu:
-    """A `DeviceMemory`."""
+    """One runtime's context and stream on an NPU, with the four memory calls that a `DeviceBuffer` needs.
 
-    def __init__(self, library: Library, index: int) -> None:
-        self.library, self._live = library, set[int]()
+    Closing it frees all the memory that is still allocated.
+    """
+
+    def __init__(self, library: AclLibrary, index: int) -> None:
+        self.library = library
+        self._allocations: set[int] = set()
         with ExitStack() as stack:
-            library.acquire(index)
-            stack.callback(library.release, index)
+            library.acquire_device(index)
+            stack.callback(library.release_device, index)
             self._context = library.call("rt.create_context", index)
             stack.callback(library.call, "rt.destroy_context", self._context)
             self.stream = self.call("rt.create_stream")
             stack.callback(self.call, "rt.destroy_stream", self.stream)
             stack.callback(self._free_all)
-            self._on_host = self.call("rt.get_run_mode") == ON_HOST
-            self._stack = stack.pop_all()
+            self._runs_on_host = self.call("rt.get_run_mode") == ACL_HOST
+            self._resources = stack.pop_all()
 
     def call(self, name: str, *arguments: Any) -> Any:
-        """The context is set each time: the thread may be new, or may just have used another runtime."""
+        """Make an ACL call in this runtime's context, as `AclLibrary.call` does.
+
+        The context is set each time, because the thread may be new, or may just have used another runtime.
+        """
         self.library.call("rt.set_context", self._context)
         return self.library.call(name, *arguments)
 
     def malloc(self, size: int) -> int:
-        return self.adopt(self.call("rt.malloc", size, HUGE_FIRST))
-
-    def adopt(self, address: int) -> int:
-        """Takes charge of memory that ACL has allocated."""
-        self._live.add(address)
+        """Allocate `size` bytes, and return their address."""
+        address: int = self.call("rt.malloc", size, ACL_MEM_MALLOC_HUGE_FIRST)
+        self.take_ownership(address)
         return address
 
+    def take_ownership(self, address: int) -> None:
+        """Record memory that ACL has allocated, so that `free` or `close` frees it."""
+        self._allocations.add(address)
+
     def free(self, address: int) -> None:
-        if address in self._live:  # A buffer may outlive its runtime.
-            self._live.remove(address)
-            try:
-                self.library.call("rt.set_context", self._context)
-            finally:
-                self.library.call("rt.free", address)
+        """Free memory, unless `close` has done so already: a buffer may outlive its runtime."""
+        if address not in self._allocations:
+            return
+        self._allocations.remove(address)
+        try:
+            self.library.call("rt.set_context", self._context)
+        finally:
+            self.library.call("rt.free", address)
 
     def upload(self, address: int, data: NDArray[Any]) -> None:
-        self._memcpy(address, data.ctypes.data, data.size, HOST_TO_DEVICE)
+        """Copy a flat array of bytes to the NPU."""
+        self._memcpy(address, data.ctypes.data, data.size, ACL_MEMCPY_HOST_TO_DEVICE)
 
     def download(self, data: NDArray[Any], address: int) -> None:
-        self._memcpy(data.ctypes.data, address, data.size, DEVICE_TO_HOST)
+        """Fill a flat array of bytes from the NPU."""
+        self._memcpy(data.ctypes.data, address, data.size, ACL_MEMCPY_DEVICE_TO_HOST)
 
     def copy(self, target: int, source: int, size: int) -> None:
-        self._memcpy(target, source, size, DEVICE_TO_DEVICE)
+        """Copy `size` bytes within the NPU."""
+        self._memcpy(target, source, size, ACL_MEMCPY_DEVICE_TO_DEVICE)
 
     def close(self) -> None:
-        self._stack.close()
+        """Free the memory, the stream and the context, and release the device."""
+        self._resources.close()
 
     def _memcpy(self, target: int, source: int, size: int, kind: int) -> None:
-        if size:
-            self.call("rt.memcpy", target, size, source, size, kind if self._on_host else DEVICE_TO_DEVICE)
+        if not size:
+            return
+        if not self._runs_on_host:  # On the NPU's own CPU, all memory is device memory.
+            kind = ACL_MEMCPY_DEVICE_TO_DEVICE
+        self.call("rt.memcpy", target, size, source, size, kind)
 
     def _free_all(self) -> None:
+        """Free every allocation, even if freeing one of them fails."""
         with ExitStack() as stack:
-            for address in self._live:
+            for address in self._allocations:
                 stack.callback(self.free, address)

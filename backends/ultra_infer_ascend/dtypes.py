@@ -1,4 +1,4 @@
-"""The types that can go in and out: NumPy's name for each, and ACL's number."""
+"""The data types that a model's inputs and outputs may have on an Ascend NPU."""
 
 DTYPES = {
     "bfloat16": 27,
@@ -15,4 +15,7 @@ DTYPES = {
     "uint32": 8,
     "uint64": 10,
 }
-NAMES = {number: name for name, number in DTYPES.items()}
+"""ACL's number for each NumPy name."""
+
+NUMPY_NAMES = {number: name for name, number in DTYPES.items()}
+"""The NumPy name for each of ACL's numbers."""

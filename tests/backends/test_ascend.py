@@ -1,8 +1,11 @@
+"""Tests the Ascend backend on the stub of pyACL, and the strictness of that stub."""
+
 import itertools
 import json
 import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
 
 import numpy as np
 import pytest
@@ -12,26 +15,46 @@ import ultra_infer as ui
 from support import DOUBLE
 from ultra_infer.conformance import contract_tests, run_contract
 from ultra_infer_ascend import engine
+from ultra_infer_ascend.acl_library import AclLibrary
 from ultra_infer_ascend.stub import StubAcl
 
 STUB = {"ascend": {"runtime": "stub"}}
 PICTURE = "g (float[n, 1, h, w] x) => (float[n, 1, h, w] y) { y = Add(x, x) }"
+
+
+@dataclass(frozen=True)
+class ShapeCase:
+    """One way to compile PICTURE, with shapes to try on it."""
+
+    accepted_shapes: list
+    gears: dict = field(default_factory=dict)
+    shapes_option: dict = field(default_factory=dict)
+    shape_without_gear: tuple | None = None
+
+
 MODES = {
-    "static": ({}, {"x": [1, 1, 2, 2]}, [(1, 1, 2, 2)], None),
-    "batch": (
-        {"batch_gears": [1, 4]},
-        [[1, 1, 2, 2], [1, 1, 2, 2], [9, 1, 2, 2]],
-        [(4, 1, 2, 2), (1, 1, 2, 2)],
-        (2, 1, 2, 2),
+    "static": ShapeCase(shapes_option={"x": [1, 1, 2, 2]}, accepted_shapes=[(1, 1, 2, 2)]),
+    "batch": ShapeCase(
+        gears={"batch_gears": [1, 4]},
+        shapes_option={"x": [[1, 1, 2, 2], [1, 1, 2, 2], [9, 1, 2, 2]]},
+        accepted_shapes=[(4, 1, 2, 2), (1, 1, 2, 2)],
+        shape_without_gear=(2, 1, 2, 2),
     ),
-    "size": (
-        {"size_gears": [[2, 3], [5, 4]]},
-        [[1, 1, 1, 1], [1, 1, 1, 1], [1, 1, 9, 9]],
-        [(1, 1, 2, 3), (1, 1, 5, 4)],
-        (1, 1, 3, 2),
+    "size": ShapeCase(
+        gears={"size_gears": [[2, 3], [5, 4]]},
+        shapes_option={"x": [[1, 1, 1, 1], [1, 1, 1, 1], [1, 1, 9, 9]]},
+        accepted_shapes=[(1, 1, 2, 3), (1, 1, 5, 4)],
+        shape_without_gear=(1, 1, 3, 2),
     ),
-    "dims": ({"dim_gears": [[1, 2, 3], [2, 4, 4]]}, None, [(2, 1, 4, 4), (1, 1, 2, 3)], (2, 1, 2, 3)),
-    "range": ({}, [[1, 1, 2, 2], [1, 1, 2, 2], [3, 1, 9, 9]], [(3, 1, 9, 2), (1, 1, 2, 5)], None),
+    "dims": ShapeCase(
+        gears={"dim_gears": [[1, 2, 3], [2, 4, 4]]},
+        accepted_shapes=[(2, 1, 4, 4), (1, 1, 2, 3)],
+        shape_without_gear=(2, 1, 2, 3),
+    ),
+    "range": ShapeCase(
+        shapes_option={"x": [[1, 1, 2, 2], [1, 1, 2, 2], [3, 1, 9, 9]]},
+        accepted_shapes=[(3, 1, 9, 2), (1, 1, 2, 5)],
+    ),
 }
 
 test_contract = contract_tests("ascend", backend_options=STUB)
@@ -39,23 +62,22 @@ test_contract = contract_tests("ascend", backend_options=STUB)
 
 @pytest.fixture(params=["host", "device"])
 def acl(request, monkeypatch):
-    """A new stub in each run mode. It must be able to finalise at the end, which a leak would prevent."""
-    library = engine.Library(StubAcl(on_host=request.param == "host"))
-    monkeypatch.setattr(engine, "_stub", lambda run_mode: library)
+    """Provide a new stub in each run mode. It must be able to finalise at the end, which a leak would prevent."""
+    library = AclLibrary(StubAcl(on_host=request.param == "host"))
+    monkeypatch.setattr(engine, "_stub_library", lambda run_mode: library)
     yield library.acl
-    library.finish()
-    assert not library.acl._machine.handles
+    library.finalize_when_idle()
+    assert not library.acl.machine.resources
 
 
-def in_mode(mode, **more):
-    gears, shapes, *_ = MODES[mode]
-    shapes = {"x": shapes} if isinstance(shapes, list) else shapes or {}
-    return support.runtime(
-        PICTURE, "ascend", shapes=shapes, backend_options={"ascend": {"runtime": "stub", **gears}}, **more
-    )
+def load_in_mode(mode):
+    case = MODES[mode]
+    settings = {"runtime": "stub", **case.gears}
+    return support.runtime(PICTURE, "ascend", shapes=case.shapes_option, backend_options={"ascend": settings})
 
 
-def doubles(runtime, shape):
+def assert_doubles(runtime, shape):
+    """Run a model that doubles its input, on random values of this shape."""
     x = np.random.default_rng(0).random(shape, np.float32)
     np.testing.assert_array_equal(runtime.infer({"x": x})[0], x + x, strict=True)
 
@@ -69,17 +91,18 @@ def test_the_contracts_memory_cases_pass_in_device_mode():
 
 @pytest.mark.parametrize("mode", MODES)
 def test_each_mode_runs_its_shapes_from_arrays_and_buffers(acl, mode):
-    *_, shapes, outside = MODES[mode]
-    with in_mode(mode) as runtime:
-        x, y = (runtime.allocate(runtime.inputs[0]) for _ in range(2))
-        for shape in shapes:
-            doubles(runtime, shape)
+    case = MODES[mode]
+    with load_in_mode(mode) as runtime:
+        x = runtime.allocate(runtime.inputs[0])
+        y = runtime.allocate(runtime.inputs[0])
+        for shape in case.accepted_shapes:
+            assert_doubles(runtime, shape)
             x.write(np.ones(shape, np.float32))
             runtime.infer_into({"x": x}, {"y": y})
             np.testing.assert_array_equal(y.read(), np.full(shape, 2, np.float32), strict=True)
-        if outside:
+        if case.shape_without_gear:
             with pytest.raises(ui.InputError, match=r"Its gears are: x \[1, 1, 2, [23]\]; x"):
-                doubles(runtime, outside)
+                assert_doubles(runtime, case.shape_without_gear)
 
 
 def test_a_compiled_file_brings_its_own_names_and_range(acl, tmp_path):
@@ -94,8 +117,8 @@ def test_a_compiled_file_brings_its_own_names_and_range(acl, tmp_path):
     with ui.Runtime(option) as runtime:
         assert runtime.outputs == [ui.TensorInfo("y", (-1, 2), np.float32)]
         with pytest.raises(ui.InputError, match=r"range of \[2, 2\] to \[8, 2\]"):
-            doubles(runtime, (9, 2))
-        doubles(runtime, (8, 2))
+            assert_doubles(runtime, (9, 2))
+        assert_doubles(runtime, (8, 2))
 
 
 def test_gears_that_do_not_fit_the_model_are_refused(acl):
@@ -114,36 +137,48 @@ def test_the_stub_says_what_it_is_and_is_never_chosen(acl, caplog, tmp_path):
 
 
 def test_the_stub_is_strict():
-    acl, host = StubAcl(), np.zeros(16, np.uint8).ctypes
+    acl = StubAcl()
+    host = np.zeros(16, np.uint8).ctypes
 
     def refused(status, words):
         return status != 0 and words in acl.get_recent_err_msg()
 
     assert (acl.init(), acl.rt.set_device(0), acl.init()) == (0, 0, 100002)
     context, _ = acl.rt.create_context(0)
-    (one, _), (_, _) = acl.rt.malloc(8, 0), acl.rt.malloc(8, 0)
+    address, _ = acl.rt.malloc(8, 0)
+    acl.rt.malloc(8, 0)  # This block is never freed.
     assert refused(acl.rt.malloc(0, 0)[1], "above zero")
-    assert refused(acl.rt.memcpy(one, 8, host.data, 8, 2), "wrong copy kind")
-    assert refused(acl.rt.memcpy(one, 16, host.data, 16, 1), "overrun")
+    assert refused(acl.rt.memcpy(address, 8, host.data, 8, 2), "wrong copy kind")
+    assert refused(acl.rt.memcpy(address, 16, host.data, 16, 1), "overrun")
     with ThreadPoolExecutor(1) as pool:
-        assert pool.submit(lambda: refused(acl.rt.free(one), "no context")).result()
-    assert acl.rt.free(one) == 0 and refused(acl.rt.free(one), "freed already")
+        assert pool.submit(lambda: refused(acl.rt.free(address), "no context")).result()
+    assert acl.rt.free(address) == 0 and refused(acl.rt.free(address), "freed already")
     assert refused(acl.rt.destroy_context(context), "a leak")
 
 
 def test_a_library_that_someone_else_initialised_is_not_finalised():
     acl = StubAcl()
     acl.init()
-    (library := engine.Library(acl)).acquire(0)
-    library.release(0)
-    library.finish()
-    assert acl._machine.initialised
+    library = AclLibrary(acl)
+    library.acquire_device(0)
+    library.release_device(0)
+    library.finalize_when_idle()
+    assert acl.machine.initialised
+
+
+@dataclass
+class FailureInjector:
+    """Records the name of each ACL call, and says which call is to fail."""
+
+    calls: list = field(default_factory=list)
+    at: int | None = None
+    """The position in `calls` of the call that fails."""
 
 
 @pytest.fixture
 def injector(acl, monkeypatch):
-    """Fails the call at the position `at`. A call that frees something does so all the same."""
-    state = type("Injector", (), {"at": None, "calls": []})
+    """Wrap every call of the stub that can fail. A call that frees something does so even when it is failed."""
+    state = FailureInjector()
 
     def wrap(name, real):
         def call(*arguments):
@@ -158,7 +193,8 @@ def injector(acl, monkeypatch):
 
     for owner in (acl, acl.rt, acl.mdl):
         for name in dir(owner):
-            if hasattr(real := getattr(owner, name), "failure"):
+            real = getattr(owner, name)
+            if hasattr(real, "failure"):
                 monkeypatch.setattr(owner, name, wrap(name, real))
     return state
 
@@ -168,36 +204,37 @@ def test_a_failure_at_any_call_is_an_error_that_leaks_nothing(acl, injector, mod
     for injector.at in itertools.count():
         injector.calls.clear()
         try:
-            runtime = in_mode(mode)
+            runtime = load_in_mode(mode)
             break
         except ui.UnsupportedError as error:
-            assert injector.calls[injector.at] in str(error) and not acl._machine.handles
+            assert injector.calls[injector.at] in str(error) and not acl.machine.resources
     assert injector.at == len(injector.calls) > 15
     with runtime:
         injector.at = None
-        doubles(runtime, shape := MODES[mode][2][0])
-        held = len(acl._machine.handles)
+        shape = MODES[mode].accepted_shapes[0]
+        assert_doubles(runtime, shape)
+        held = len(acl.machine.resources)
         for injector.at in itertools.count():
             injector.calls.clear()
             try:
-                doubles(runtime, shape)
+                assert_doubles(runtime, shape)
                 break
             except ui.InferenceError as error:
                 assert injector.calls[injector.at] in str(error)
-            doubles(runtime, shape)
-            assert len(acl._machine.handles) == held, injector.calls[injector.at]
+            assert_doubles(runtime, shape)
+            assert len(acl.machine.resources) == held, injector.calls[injector.at]
         assert injector.at == len(injector.calls) > 10
         injector.at = None
 
 
 @pytest.fixture
 def cann(monkeypatch):
-    """The stub under the real module's name, so that the adapter takes its path for real hardware."""
+    """Install the stub under the real module's name, so that the adapter takes its path for real hardware."""
     monkeypatch.setitem(sys.modules, "acl", StubAcl())
-    engine._real.cache_clear()
+    engine._real_library.cache_clear()
     yield
-    engine._real().finish()
-    engine._real.cache_clear()
+    engine._real_library().finalize_when_idle()
+    engine._real_library.cache_clear()
 
 
 def test_without_atc_the_error_has_the_command_to_run(cann, empty_cache, tmp_path):
@@ -220,5 +257,5 @@ StubAcl.atc([*sys.argv[1:-1], sys.argv[-1] + "_linux_x86_64"])
     for _ in range(2):
         with support.runtime(DOUBLE, device="npu") as runtime:
             assert runtime.backend_name == "ascend"
-            doubles(runtime, (3, 2))
+            assert_doubles(runtime, (3, 2))
     assert "--input_shape=x:-1,2" in json.loads((tmp_path / "log").read_text())

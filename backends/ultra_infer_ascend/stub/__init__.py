@@ -1,5 +1,11 @@
-"""A stub of pyACL. It takes ONNX models in place of .om files, computes on the CPU, and is strict about misuse."""
+"""A stub of pyACL, so that the Ascend backend can run on a machine without an NPU.
 
-from ultra_infer_ascend.stub.library import StubAcl
+It takes ONNX models in place of .om files, and computes on the CPU, so it shows nothing about an NPU's speed or
+accuracy. It is strict about misuse: a wrong copy kind, an overrun, a double free, a missing context or a leak fails.
+
+`acl`, `rt` and `mdl` mirror pyACL's modules of those names, and `om_file` stands in for atc and its output.
+"""
+
+from ultra_infer_ascend.stub.acl import StubAcl
 
 __all__ = ["StubAcl"]
