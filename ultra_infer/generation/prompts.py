@@ -60,7 +60,7 @@ class Prompter:
         self._check_size(texts)
         if pictures:
             self._encoder()
-        text = self.template.render(messages, self.tokenizer.disarm)
+        text = self.template.render(messages, self.tokenizer.escape_controls)
         pieces = text.split(MARK) if self.images else [text]
         if len(pieces) != len(pictures) + 1:
             raise ModelError(

@@ -130,7 +130,9 @@ class Session:
         stop: threading.Event,
     ) -> Generator[str, None, Generation]:
         shared, sequence = self._shared, self._sequence
-        decode = shared.prompter.tokenizer.decoding([t for t in prompt.tokens[-4:] if t >= 0 and prompt.continues])
+        decode = shared.prompter.tokenizer.incremental_decoder(
+            [t for t in prompt.tokens[-4:] if t >= 0 and prompt.continues]
+        )
         stops, reason = StopStrings(config.stop or ()), None
         said, tokens, times = [prompt.last_text] * bool(config.echo and prompt.last_text), list[int](), list[float]()
         yield from said
@@ -150,7 +152,7 @@ class Session:
                 reason = "stop"
             else:
                 tokens.append(token)
-                piece = stops(decode(token))
+                piece = stops(decode.add(token))
                 complete = constraint is not None and constraint.accept(token)
                 reason = "stop" if stops.found or complete else "length" if len(tokens) == budget else None
             times.append(time.perf_counter() - start)
