@@ -1,4 +1,4 @@
-"""Lines as a model's batch, and the recogniser's answer as text."""
+"""Recognising lines of text: putting their images into a batch, and decoding the recogniser's output."""
 
 import math
 from collections.abc import Sequence
@@ -8,20 +8,38 @@ import numpy as np
 
 from ultra_infer.ir.tensor import Array
 
+_MID_GREY = np.float32(127.5)
+_BLANK = 0
+"""The class that CTC gives where there is no new character. The characters are the classes from 1."""
 
-def as_batch(lines: Sequence[Array], height: int, width: int, rows: int) -> Array:
-    """From -1 to 1. Each line keeps its proportions as far as `width` allows, with zeros after it."""
-    batch = np.zeros((max(rows, len(lines)), 3, height, width), np.float32)
-    for row, line in zip(batch, lines, strict=False):
-        used = min(math.ceil(height * (line.shape[1] / line.shape[0])), width)
-        np.divide(cv2.resize(line, (used, height)).transpose(2, 0, 1), np.float32(127.5), out=row[..., :used])
-        row[..., :used] -= 1
+
+def as_batch(lines: Sequence[Array], height: int, width: int, min_rows: int) -> Array:
+    """Return images of lines as one array of [rows, 3, height, width], with values from -1 to 1.
+
+    Each line keeps its proportions as far as `width` allows, and has zeros after it. If there are fewer lines than
+    `min_rows`, rows of zeros fill the batch.
+    """
+    batch = np.zeros((max(min_rows, len(lines)), 3, height, width), np.float32)
+    for row, line in enumerate(lines):
+        aspect_ratio = line.shape[1] / line.shape[0]
+        line_width = min(math.ceil(height * aspect_ratio), width)
+        resized = cv2.resize(line, (line_width, height)).transpose(2, 0, 1)
+        target = batch[row, :, :, :line_width]
+        np.divide(resized, _MID_GREY, out=target)
+        target -= 1
     return batch
 
 
-def decode(chances: Array, characters: Sequence[str]) -> tuple[str, float]:
-    """CTC: repeats merge, and class 0 is the blank. The score is the characters' mean probability."""
-    best = chances.argmax(1)
-    steps = np.flatnonzero((best != 0) & (np.diff(best, prepend=0) != 0))
-    text = "".join(characters[index - 1] for index in best[steps])
-    return text, float(chances[steps, best[steps]].mean()) if text else 0.0
+def decode(probabilities: Array, characters: Sequence[str]) -> tuple[str, float]:
+    """Return a line's text, and its characters' mean probability, from probabilities of [steps, classes].
+
+    This is greedy CTC decoding: take the best class at each step, merge repeats, and drop the blanks.
+    """
+    best_classes = probabilities.argmax(1)
+    is_new = np.diff(best_classes, prepend=_BLANK) != 0
+    steps = np.flatnonzero(is_new & (best_classes != _BLANK))
+    classes = best_classes[steps]
+    text = "".join(characters[index - 1] for index in classes)
+    if not text:
+        return "", 0.0
+    return text, float(probabilities[steps, classes].mean())
