@@ -57,4 +57,4 @@ def _cubic_weights(distances: Array) -> Array:
     """Return the cubic convolution kernel at distances from 0 to 2, with OpenCV's coefficient of -0.75."""
     near = (1.25 * distances - 2.25) * distances**2 + 1
     far = -0.75 * (distances - 1) * (distances - 2) ** 2
-    return np.where(distances < 1, near, far)
+    return np.asarray(np.where(distances < 1, near, far))

@@ -121,7 +121,7 @@ def cut_line(page: Array, corners: Array) -> Array:
     warp = cv2.getPerspectiveTransform(corners, rectangle)
     line = cv2.warpPerspective(page, warp, (width, height), flags=cv2.INTER_CUBIC, borderMode=cv2.BORDER_REPLICATE)
     if height >= _COLUMN_ASPECT_RATIO * width:
-        return np.rot90(line)
+        line = np.rot90(line)
     return np.asarray(line)
 
 
