@@ -21,7 +21,7 @@ def test_sequences_that_join_leave_and_rewind_each_get_their_own_logits(model, s
                 texts[slot] += new.tolist()
             with decoder.runtime().new_state() as alone:
                 text = texts[slots[-1]]
-                expected = alone.step(decoder.feed(text, 0, len(text) - 1), [0], ["logits"])[0][0]
+                expected = alone.step(decoder.signature.step_inputs(text, 0, len(text) - 1), [0], ["logits"])[0][0]
             np.testing.assert_allclose(logits[-1], expected, atol=2e-3)
 
 

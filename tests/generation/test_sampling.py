@@ -8,23 +8,23 @@ from hypothesis import strategies as st
 import support
 import ultra_infer as ui
 from ultra_infer import GenerationConfig as Config
-from ultra_infer.generation.sampler_graph import PREFIX, fetched_for, sampler_model, token_of
-from ultra_infer.generation.sampling import STEPS
+from ultra_infer.generation.sampler_graph import PREFIX, outputs_to_fetch, sampler_model, token_from_outputs
+from ultra_infer.generation.sampling import STAGES
 
 SIZE = 24
 OPEN = {"top_k": 0, "top_p": 1, "min_p": 0, "temperature": 1}
 
 
 @functools.cache
-def chain(backend, steps):
-    return support.runtime(sampler_model(steps, SIZE, 17), backend)
+def chain(backend, stages):
+    return support.runtime(sampler_model(stages, SIZE, 17), backend)
 
 
-def in_graph(backend, sampler, logits, inputs, steps=STEPS):
-    runtime = chain(backend, steps)
+def in_graph(backend, sampler, logits, inputs, stages=STAGES):
+    runtime = chain(backend, stages)
     results = runtime.infer({"logits": logits[None, None], **{PREFIX + name: value for name, value in inputs.items()}})
     by_name = dict(zip((info.name for info in runtime.outputs), results, strict=True))
-    return token_of([by_name[name] for name in fetched_for(sampler, steps)], sampler, inputs, steps)
+    return token_from_outputs([by_name[name] for name in outputs_to_fetch(sampler, stages)], sampler, inputs, stages)
 
 
 @settings(max_examples=300)
@@ -44,13 +44,13 @@ def in_graph(backend, sampler, logits, inputs, steps=STEPS):
         logit_bias=st.dictionaries(st.integers(1, SIZE - 1), st.sampled_from([-np.inf, 2.0]), max_size=3),
     ),
     uniform=st.sampled_from([0, 1 - 2**-24]) | st.integers(1, 996).map(lambda n: n / 997),
-    count=st.integers(1, len(STEPS)),
+    count=st.integers(1, len(STAGES)),
 )
 def test_the_graph_and_the_host_pick_the_same_token(engine, logits, config, uniform, count):
     sampler, logits = ui.Sampler(config), np.float32([0, *logits])
     sampler.accept([1, 2, 3])
     inputs = sampler.settings(SIZE) | {"uniform": np.float32([uniform])}
-    expected, got = sampler.pick(logits, inputs), in_graph(engine, sampler, logits, inputs, STEPS[:count])
+    expected, got = sampler.pick(logits, inputs), in_graph(engine, sampler, logits, inputs, STAGES[:count])
     assert logits[got] > -np.inf
     assert got == expected or uniform > 0.9999  # There, the last bit of a sum decides between tokens of no weight.
 

@@ -38,9 +38,9 @@ def test_the_fused_cache_gives_what_the_standard_graph_does(model, tiny):
 def test_the_standard_graph_takes_a_batch_of_different_lengths(model):
     runtime, decoder = model._shared.decoder.runtime(), model._shared.decoder
     ids = np.array([IDS[:6], IDS[6:12]])
-    empty = {name: np.concatenate([value] * 2) for name, value in decoder.empty_state(6).items()}
+    empty = {name: np.concatenate([value] * 2) for name, value in decoder.signature.empty_state_inputs(6).items()}
     _, *presents = runtime.infer({"input_ids": ids, "first_logit": [0, 0], **empty})
-    pasts = dict(zip((tensor.input for tensor in decoder.spec.tensors), presents, strict=True))
+    pasts = dict(zip((tensor.input for tensor in decoder.signature.state_spec.tensors), presents, strict=True))
     logits = runtime.infer({"input_ids": [[7], [7]], "first_logit": [0, 0], "lengths": [6, 2], **pasts})[0]
     np.testing.assert_allclose(
         logits[:, 0], [model.logits([*IDS[:6], 7])[-1], model.logits([*IDS[6:8], 7])[-1]], atol=1e-3

@@ -7,7 +7,7 @@ import pytest
 
 import ultra_infer as ui
 from ultra_infer import GenerationConfig as Config
-from ultra_infer.generation.chat import conversation
+from ultra_infer.generation.messages import conversation
 
 
 def saying(model, text, **settings):

@@ -1,4 +1,4 @@
-"""How to generate."""
+"""The settings of a generation, and where their defaults come from."""
 
 import json
 from collections.abc import Callable, Mapping
@@ -11,67 +11,93 @@ from ultra_infer.base.errors import ConfigError
 from ultra_infer.base.settings import SettingError, StrictModel, parse_settings
 from ultra_infer.ir.tensor import Array
 
-_Share = Annotated[float, Field(ge=0, le=1)]
-_Bias = Annotated[float, Field(allow_inf_nan=True, le=1e30)]
-_Stop = Annotated[str, Field(min_length=1, max_length=1000)]
+_Probability = Annotated[float, Field(ge=0, le=1)]
+_LogitBias = Annotated[float, Field(allow_inf_nan=True, le=1e30)]
+_StopString = Annotated[str, Field(min_length=1, max_length=1000)]
 
-_DEFAULTS = {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "min_p": 0.05, "repetition_penalty": 1.0}
-_FROM_CHECKPOINT = (*_DEFAULTS, "max_new_tokens")
+_BUILT_IN_DEFAULTS = {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "min_p": 0.05, "repetition_penalty": 1.0}
+_CHECKPOINT_KEYS = (*_BUILT_IN_DEFAULTS, "max_new_tokens")
+"""The keys that are taken from a checkpoint's generation_config.json."""
 
 
 class GenerationFields(StrictModel):
+    """The settings that both a `GenerationConfig` and a deployment's `options` have. None leaves one unset."""
+
     max_new_tokens: PositiveInt | None = None
+    """The most tokens to generate."""
     seq_len: PositiveInt | None = None
-    """The most positions that the session may reach."""
+    """The most tokens that the session may hold, the prompt included."""
     temperature: float | None = None
-    """0 or less is greedy."""
+    """The logits are divided by this. At 0 or less, the best token is always taken."""
     top_k: NonNegativeInt | None = None
-    """0 keeps all."""
-    top_p: _Share | None = None
-    min_p: _Share | None = None
+    """Only this many of the best tokens are candidates. 0 keeps all."""
+    top_p: _Probability | None = None
+    """Only the best tokens that together have this probability are candidates."""
+    min_p: _Probability | None = None
+    """A candidate must have at least this share of the best token's probability."""
     repetition_penalty: PositiveFloat | None = None
-    logit_bias: dict[NonNegativeInt, _Bias] | None = None
+    """Above 1, this makes the tokens that have already occurred less likely."""
+    logit_bias: dict[NonNegativeInt, _LogitBias] | None = None
+    """What to add to the logits, by token id. Minus infinity forbids a token."""
     seed: int | None = None
-    stop: Annotated[list[_Stop], Field(max_length=64)] | None = None
+    stop: Annotated[list[_StopString], Field(max_length=64)] | None = None
+    """Texts that end the answer, and are left out of it."""
     json_schema: dict[str, Any] | None = None
+    """A JSON Schema that the answer must match."""
     ignore_eos: bool | None = None
+    """Whether to go on after an end-of-sequence token."""
     echo: bool | None = None
+    """Whether the answer starts with the prompt's last text."""
     warming: bool | None = None
+    """Whether this is a warm-up, which streams nothing and leaves the session as it was."""
     sample_on: Literal["backend", "host"] | None = None
+    """Where tokens are sampled: in the decoder's graph, or in NumPy."""
     speculate: bool | Annotated[int, Field(ge=0, le=64)] | None = None
-    """How many tokens to draft at most from repeats in the text so far."""
+    """Whether to draft tokens from repeats in the text so far, or the most to draft at once."""
     sampler: Callable[[Array, Array], int] | None = None
-    """Gets the candidates' ids and logits, best first, in place of the draw, and returns an id."""
+    """A function that replaces the random draw. It gets the candidates' ids and logits, best first, and picks an id."""
 
     @pydantic.field_validator("stop", mode="before")
     @classmethod
-    def _one_or_more(cls, value: object) -> object:
+    def _accept_a_single_stop_string(cls, value: object) -> object:
         return [value] if isinstance(value, str) else value
 
     @pydantic.field_validator("json_schema", mode="before")
     @classmethod
-    def _text_or_mapping(cls, value: object) -> object:
+    def _accept_a_schema_as_text(cls, value: object) -> object:
         return json.loads(value) if isinstance(value, str) else value
 
 
 class GenerationConfig(GenerationFields):
-    """A field left unset comes from the deployment's `options`, then from the checkpoint, then from the defaults."""
+    """The settings of one generation.
+
+    A field that is left unset comes from the deployment's `options`, or else from the checkpoint, or else from the
+    built-in defaults.
+    """
 
     def __init__(self, **fields: Any) -> None:
         try:
-            super().__init__(**dict(parse_settings(GenerationFields, fields)))
+            # This gives a message that names the field and its near match, which pydantic's would not.
+            checked = parse_settings(GenerationFields, fields)
+            super().__init__(**dict(checked))
         except SettingError as error:
             raise ConfigError(str(error)) from None
 
     def over(self, below: GenerationFields) -> Self:
-        unset = {name: getattr(below, name) for name, value in self if value is None}
-        return self.model_copy(update=unset)
+        """Return a copy in which each unset field has its value from `below`."""
+        inherited = {name: getattr(below, name) for name, value in self if value is None}
+        return self.model_copy(update=inherited)
 
 
 def with_defaults(options: GenerationFields, checkpoint: Mapping[str, Any]) -> GenerationConfig:
-    """`checkpoint` is a generation_config.json."""
-    stated = {key: checkpoint[key] for key in _FROM_CHECKPOINT if checkpoint.get(key) is not None}
+    """Return a deployment's options, filled in from a generation_config.json and then from the built-in defaults."""
+    defaults = dict(_BUILT_IN_DEFAULTS)
+    for key in _CHECKPOINT_KEYS:
+        if checkpoint.get(key) is not None:
+            defaults[key] = checkpoint[key]
     if checkpoint.get("do_sample") is False:
-        stated["temperature"] = 0.0
-    given = {name: getattr(options, name) for name in GenerationFields.model_fields}
-    return GenerationConfig(**given).over(GenerationConfig(**_DEFAULTS | stated))
+        defaults["temperature"] = 0.0
+
+    # `options` may be of a subclass, whose further fields a GenerationConfig would refuse.
+    deployed = {name: getattr(options, name) for name in GenerationFields.model_fields}
+    return GenerationConfig(**deployed).over(GenerationConfig(**defaults))

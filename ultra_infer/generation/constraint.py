@@ -1,4 +1,4 @@
-"""Holding the text to a JSON Schema."""
+"""Constrained decoding with llguidance: only those tokens are allowed that keep the text true to a JSON Schema."""
 
 from collections.abc import Collection, Mapping
 from functools import cached_property
@@ -10,49 +10,67 @@ from ultra_infer.base.errors import ConfigError, InferenceError
 from ultra_infer.ir.tensor import Array
 from ultra_infer.media.tokenizer import Tokenizer
 
+_FIXED_SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+"""A small model that is free to write whitespace may write nothing else."""
 
-class Grammars:
-    """What the constraints of one model share."""
 
-    def __init__(self, tokenizer: Tokenizer, vocabulary: int, ends: Collection[int]) -> None:
-        self._tokenizer, self._vocabulary, self._ends = tokenizer, vocabulary, ends
+class SchemaConstraint:
+    """Follows one answer through a schema, and says at each point which tokens may come next."""
 
-    @cached_property
-    def _tokens(self) -> Any:
-        import llguidance
+    def __init__(self, matcher: Any, vocabulary_size: int) -> None:
+        self._matcher = matcher
+        self._vocabulary_size = vocabulary_size
 
-        return llguidance.LLTokenizer(self._tokenizer.definition, self._vocabulary, min(self._ends, default=None))
+    def allowed_tokens(self) -> Array:
+        """Return a mask over the vocabulary that is True for each token that may come next."""
+        packed_bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+        self._raise_if_failed()
+        return np.unpackbits(packed_bits, count=self._vocabulary_size, bitorder="little").view(bool)
 
-    def for_schema(self, schema: Mapping[str, Any]) -> "Constraint":
+    def accept(self, token: int) -> None:
+        """Move on past a token that was added to the answer."""
+        self._matcher.consume_token(token)
+        self._raise_if_failed()
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether the answer matches the schema, and nothing more can follow it."""
+        return bool(self._matcher.is_stopped())
+
+    def _raise_if_failed(self) -> None:
+        if self._matcher.is_error():
+            raise InferenceError(f"the text cannot be held to json_schema: {_error_summary(self._matcher)}")
+
+
+class SchemaCompiler:
+    """Makes the constraints for one model. llguidance is imported, and indexes the vocabulary, at the first schema."""
+
+    def __init__(self, tokenizer: Tokenizer, vocabulary_size: int, eos_tokens: Collection[int]) -> None:
+        self._tokenizer = tokenizer
+        self._vocabulary_size = vocabulary_size
+        self._eos_tokens = eos_tokens
+
+    def compile(self, schema: Mapping[str, Any]) -> SchemaConstraint:
+        """Return a constraint for one answer, or raise a ConfigError if the schema cannot be used."""
         import llguidance
 
         try:
-            # Given leave to write whitespace, a small model may write nothing else.
-            spacing = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-            grammar = llguidance.LLMatcher.grammar_from_json_schema(schema, overrides=spacing)
-            matcher = llguidance.LLMatcher(self._tokens, grammar, log_level=0)
+            grammar = llguidance.LLMatcher.grammar_from_json_schema(schema, overrides=_FIXED_SPACING)
+            matcher = llguidance.LLMatcher(self._llguidance_tokenizer, grammar, log_level=0)
         except (ValueError, TypeError) as error:
             raise ConfigError(f"json_schema: {error}") from error
         if matcher.is_error():
-            raise ConfigError(f"json_schema: {matcher.get_error().splitlines()[0]}")
-        return Constraint(matcher, self._vocabulary)
+            raise ConfigError(f"json_schema: {_error_summary(matcher)}")
+        return SchemaConstraint(matcher, self._vocabulary_size)
+
+    @cached_property
+    def _llguidance_tokenizer(self) -> Any:
+        import llguidance
+
+        eos_token = min(self._eos_tokens, default=None)
+        return llguidance.LLTokenizer(self._tokenizer.definition, self._vocabulary_size, eos_token)
 
 
-class Constraint:
-    def __init__(self, matcher: Any, vocabulary: int) -> None:
-        self._matcher, self._vocabulary = matcher, vocabulary
-
-    def allowed(self) -> Array:
-        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
-        self._check()
-        return np.unpackbits(bits, count=self._vocabulary, bitorder="little").view(bool)
-
-    def accept(self, token: int) -> bool:
-        """Whether the text is now complete."""
-        self._matcher.consume_token(token)
-        self._check()
-        return bool(self._matcher.is_stopped())
-
-    def _check(self) -> None:
-        if self._matcher.is_error():
-            raise InferenceError(f"the text cannot be held to json_schema: {self._matcher.get_error().splitlines()[0]}")
+def _error_summary(matcher: Any) -> str:
+    """Return the first line of the matcher's error."""
+    return str(matcher.get_error().splitlines()[0])

@@ -1,4 +1,4 @@
-"""A decoder on its backend."""
+"""Loading a decoder on its backend, and handing out the slots in which sequences keep their KV caches."""
 
 import dataclasses
 import logging
@@ -6,169 +6,172 @@ import threading
 import time
 import warnings
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import dataclass
 
-import numpy as np
-
-from ultra_infer.base.errors import AccuracyWarning, InferenceError, ModelError, UnsupportedError
+from ultra_infer.base.errors import AccuracyWarning, InferenceError, UnsupportedError
 from ultra_infer.contract.option import RuntimeOption
-from ultra_infer.contract.state import StateSpec, StateTensor
+from ultra_infer.generation.decoder_signature import LOGITS, DecoderSignature
 from ultra_infer.generation.results import GpuMemory
 from ultra_infer.generation.sampler_graph import sampler_model, with_sampler
-from ultra_infer.generation.sampling import STEPS
-from ultra_infer.generation.stepping import Stepper
+from ultra_infer.generation.sampling import STAGES
+from ultra_infer.generation.step_batcher import StepBatcher
 from ultra_infer.graph import is_quantised
 from ultra_infer.ir.graph import Graph
 from ultra_infer.ir.tensor import Array
-from ultra_infer.nn import FIRST_LOGIT, IMAGE_ROWS
 from ultra_infer.runtime.graph_set import GraphSet
 from ultra_infer.runtime.runtime import Runtime
 from ultra_infer.runtime.selection import candidates, check_model
 
 logger = logging.getLogger(__name__)
 
-CACHE_SWITCH = "use_cache_branch"
-"""An input of the decoders that Optimum has merged from two graphs."""
+_TRIAL_TOKENS = range(300, 316)
+"""The prompt on which backends are timed against each other."""
 
 
-class Decoder:
-    """Loads on first use. It loads once more if sampling moves into its graph, and each cache is then filled again."""
+@dataclass(frozen=True)
+class CacheSlot:
+    """The place of one sequence's KV cache. It is valid for as long as the decoder keeps this runtime."""
+
+    runtime: Runtime
+    batcher: StepBatcher
+    index: int
+
+
+class DecoderRuntime:
+    """A decoder's graph, and the runtime that all its sequences share.
+
+    The runtime is loaded at first use. It is loaded once more if sampling moves into the graph, and each sequence must
+    then fill its KV cache again.
+    """
 
     def __init__(self, graphs: GraphSet, role: str, option: RuntimeOption, batch_size: int) -> None:
-        self._graphs, self._role, self.batch_size = graphs, role, batch_size
-        self._steppers: list[Stepper] = []
-        self._option = option = option.snapshot()
-        check_model(option)
-        candidates(option)
-        self.graph = option.graph()
-        if option.precision == "fp32" and is_quantised(self.graph):
+        """Open and check the graph, but load no engine. `batch_size` sequences can share a step."""
+        self._graphs = graphs
+        self.role = role
+        self.batch_size = batch_size
+
+        self._option = option.snapshot()
+        # Both raise now, rather than at first use, if the model or the choice of backend cannot work.
+        check_model(self._option)
+        candidates(self._option)
+        self.device = self._option.device
+        self.graph = self._option.graph()
+        if self._option.precision == "fp32" and is_quantised(self.graph):
             logger.warning("%s has quantised weights, which fp32 cannot restore. Load the checkpoint.", self.graph)
-        self.spec = StateSpec.from_metadata(self.graph.metadata) or _exported_state(self.graph)
-        self.inputs = {info.name: info for info in self.graph.inputs}
-        logits = next((info for info in self.graph.outputs if info.name == "logits"), None)
-        if logits is None or not logits.shape or logits.shape[-1] < 1:
-            raise ModelError(f"{self.graph} needs an output 'logits' that states the size of the vocabulary")
-        self.vocabulary, self.device = logits.shape[-1], option.device
+        self.signature = DecoderSignature(self.graph)
+
         self.load_seconds = 0.0
-        self._steps: Sequence[str] | None = None
-        self._memory: GpuMemory | None = None
         self._runtime: Runtime | None = None
-        self._closed, self._lock = False, threading.RLock()
+        self._batchers: list[StepBatcher] = []
+        self._graph_stages: Sequence[str] | None = None
+        """The stages of sampling that the graph has, or None until they are first asked for."""
+        self._gpu_memory: GpuMemory | None = None
+        self._closed = False
+        self._lock = threading.RLock()
 
     @property
     def is_loaded(self) -> bool:
+        """Whether an engine holds the decoder now."""
         return self._runtime is not None
 
     def runtime(self) -> Runtime:
+        """Return the runtime, which the first call loads."""
         with self._lock:
             if self._closed:
                 raise InferenceError("this model is closed")
             if self._runtime is None:
                 start = time.perf_counter()
-                self._runtime = self._graphs.take(self._role, self._trial)
+                self._runtime = self._graphs.take(self.role, self._run_trial)
                 self.load_seconds = time.perf_counter() - start
-                if (used := self._runtime.device_memory()) is not None:
-                    self._memory = GpuMemory(self._runtime.loaded_backend.memory_before, used, used)
+                used = self._runtime.device_memory()
+                if used is not None:
+                    before_load = self._runtime.loaded_backend.memory_before
+                    self._gpu_memory = GpuMemory(before_load, after_load=used, peak=used)
             return self._runtime
 
-    def new_slot(self) -> tuple[Runtime, Stepper, int]:
-        """In a state that `batch_size` sequences share."""
+    def take_slot(self) -> CacheSlot:
+        """Return an empty slot. If all are taken, a further state with `batch_size` slots is made."""
         with self._lock:
             runtime = self.runtime()
-            for stepper in self._steppers:
-                if (slot := stepper.take()) is not None:
-                    return runtime, stepper, slot
-            self._steppers.append(Stepper(runtime.new_state(self.spec, self.batch_size), self.batch_size))
-            return self.new_slot()
+            for batcher in self._batchers:
+                index = batcher.take_slot()
+                if index is not None:
+                    return CacheSlot(runtime, batcher, index)
+            state = runtime.new_state(self.signature.state_spec, self.batch_size)
+            self._batchers.append(StepBatcher(state, self.batch_size))
+            return self.take_slot()
 
-    def steps_in_graph(self) -> Sequence[str]:
-        """The longest start of the sampler chain that the backend can run. From now on, the graph has it."""
+    def move_sampling_into_graph(self) -> Sequence[str]:
+        """Add to the graph the first stages of sampling, as many as the backend can run, and return their names.
+
+        Only the first call changes anything. The graph keeps the stages from then on.
+        """
         with self._lock:
-            if self._steps is None:
-                plain = self.runtime()
-                option = dataclasses.replace(self._option, backend=plain.backend_name)
-                steps = self._supported(option)
-                if steps != STEPS:
-                    logger.warning(
-                        "%s lacks an operator for %s, so that runs on the host",
-                        option.backend,
-                        ", ".join(STEPS[len(steps) :]),
-                    )
-                if steps:
-                    self._steppers = []
-                    self._runtime = Runtime(
-                        dataclasses.replace(option, model=with_sampler(self.graph, steps, self.vocabulary))
-                    )
-                self._steps = steps
-            return self._steps
+            if self._graph_stages is None:
+                self._graph_stages = self._reload_with_sampler()
+            return self._graph_stages
 
-    def feed(self, tokens: Sequence[int], past: int, first_logit: int, rows: Array | None = None) -> dict[str, Any]:
-        """What a step takes, the sampler's inputs aside. A negative token stands for its row of `rows`."""
-        inputs: dict[str, Any] = {self.spec.tokens: np.maximum(np.array([tokens], np.int64), -1)}
-        if FIRST_LOGIT in self.inputs:
-            inputs[FIRST_LOGIT] = np.array([first_logit], np.int64)
-        if IMAGE_ROWS in self.inputs:
-            width = (self.inputs[IMAGE_ROWS].shape or (0,))[-1]
-            inputs[IMAGE_ROWS] = np.zeros((1, len(tokens), width), np.float32) if rows is None else rows[None]
-        if CACHE_SWITCH in self.inputs:
-            inputs[CACHE_SWITCH] = np.array([past > 0])
-        return inputs
+    def measure_gpu_memory(self) -> GpuMemory | None:
+        """Return the device's memory figures, with the peak brought up to date, or None if the backend has none.
 
-    def empty_state(self, new: int) -> dict[str, Array]:
-        """What a state would fill in at a first step."""
-        spec = self.spec
-        filled = {spec.positions: np.arange(new)[None], spec.mask: np.ones((1, new)), spec.lengths: np.zeros(1)}
-        for tensor in spec.tensors:
-            shape = self.inputs[tensor.input].shape or ()
-            filled[tensor.input] = np.zeros(
-                [0 if axis == tensor.axis else abs(size) for axis, size in enumerate(shape)]
-            )
-        return {name: value.astype(self.inputs[name].dtype) for name, value in filled.items() if name}
-
-    def gpu_memory(self) -> GpuMemory | None:
-        """The peak is the most seen at the end of a generation, when the cache is at its largest."""
-        if self._memory and (now := self.runtime().device_memory()) is not None:
-            self._memory = dataclasses.replace(self._memory, peak=max(self._memory.peak, now))
-        return self._memory
+        Call this at the end of a generation, when the KV cache is at its largest.
+        """
+        if self._gpu_memory:
+            used = self.runtime().device_memory()
+            if used is not None:
+                self._gpu_memory = dataclasses.replace(self._gpu_memory, peak=max(self._gpu_memory.peak, used))
+        return self._gpu_memory
 
     def close(self) -> None:
+        """Free the runtime and its KV caches, for good."""
         with self._lock:
-            self._closed, runtime, self._runtime, self._steppers = True, self._runtime, None, []
+            runtime = self._runtime
+            self._closed = True
+            self._runtime = None
+            self._batchers = []
         if runtime:
             runtime.close()
 
-    def _supported(self, option: RuntimeOption) -> tuple[str, ...]:
-        for count in range(len(STEPS), 0, -1):
-            chain = Graph(sampler_model(STEPS[:count], self.vocabulary, self.graph.opset))
-            precision = None if option.precision in ("int8", "int4") else option.precision
+    def _reload_with_sampler(self) -> tuple[str, ...]:
+        """Replace the runtime with one on the same backend that also samples, and return the stages that it has."""
+        option = dataclasses.replace(self._option, backend=self.runtime().backend_name)
+        stages = self._supported_stages(option)
+        if stages != STAGES:
+            left_to_host = ", ".join(STAGES[len(stages) :])
+            logger.warning("%s lacks an operator for %s, so that runs on the host", option.backend, left_to_host)
+        if stages:
+            self._batchers = []
+            graph = with_sampler(self.graph, stages, self.signature.vocabulary_size)
+            self._runtime = Runtime(dataclasses.replace(option, model=graph))
+        return stages
+
+    def _supported_stages(self, option: RuntimeOption) -> tuple[str, ...]:
+        """Return the longest run of stages, from the first, that the backend loads as a graph by themselves."""
+        # The sampler has no weights to quantise.
+        precision = None if option.precision in ("int8", "int4") else option.precision
+        for count in range(len(STAGES), 0, -1):
+            stages = STAGES[:count]
+            graph = Graph(sampler_model(stages, self.signature.vocabulary_size, self.graph.opset))
             try:
                 with warnings.catch_warnings(action="error", category=AccuracyWarning):
-                    Runtime(
-                        dataclasses.replace(option, model=chain, shapes={}, precision=precision, rebuild=True)
-                    ).close()
+                    probe = dataclasses.replace(option, model=graph, shapes={}, precision=precision, rebuild=True)
+                    Runtime(probe).close()
             except (UnsupportedError, AccuracyWarning) as error:
                 logger.info("%s", error)
             else:
-                return STEPS[:count]
+                return stages
         return ()
 
-    def _trial(self, runtime: Runtime) -> list[Array]:
-        """A short prompt and an answer of the same length, whose steps take most of the time."""
-        tokens = [token % self.vocabulary for token in range(300, 316)]
-        with runtime.new_state(self.spec) as state:
-            for new in (tokens, *([token] for token in tokens)):
-                logits = state.step(self.feed(new, state.length(0), len(new) - 1), [0], ["logits"])
-            return logits
+    def _run_trial(self, runtime: Runtime) -> list[Array]:
+        """Do the work by which the fastest backend is chosen, and return the last logits.
 
-
-def _exported_state(graph: Graph) -> StateSpec:
-    """As Optimum names things."""
-    names = [info.name for info in graph.inputs]
-    pasts = [name for name in names if name.startswith("past_key_values.")]
-    if not pasts or "input_ids" not in names:
-        raise UnsupportedError(
-            f"{graph} is not a decoder with a cache. With Optimum, export it for the task text-generation-with-past."
-        )
-    tensors = tuple(StateTensor(name, name.replace("past_key_values", "present"), 2) for name in pasts)
-    positions, mask = (name if name in names else None for name in ("position_ids", "attention_mask"))
-    return StateSpec(tensors, "input_ids", positions, mask)
+        That is a short prompt and an answer of the same length, whose single steps take most of the time.
+        """
+        prompt = [token % self.signature.vocabulary_size for token in _TRIAL_TOKENS]
+        answer_steps = [[token] for token in prompt]
+        slot = 0
+        with runtime.new_state(self.signature.state_spec) as state:
+            for tokens in [prompt, *answer_steps]:
+                inputs = self.signature.step_inputs(tokens, state.length(slot), first_logit=len(tokens) - 1)
+                outputs = state.step(inputs, [slot], [LOGITS])
+            return outputs

@@ -1,64 +1,81 @@
-"""One sequence's keys and values, in a slot of a decoder's state."""
+"""The KV cache of one sequence, which lives in a slot of a decoder's state."""
 
 import weakref
 from collections.abc import Mapping, Sequence
-from typing import Any
 
-from ultra_infer.generation.decoder import CACHE_SWITCH, Decoder
-from ultra_infer.generation.sampler_graph import PREFIX
+from ultra_infer.generation import sampler_graph
+from ultra_infer.generation.decoder import CacheSlot, DecoderRuntime
+from ultra_infer.generation.decoder_signature import CACHE_SWITCH, LOGITS
 from ultra_infer.generation.sampling import Sampler
-from ultra_infer.generation.stepping import Stepper
 from ultra_infer.ir.tensor import Array
-from ultra_infer.runtime.runtime import Runtime
 
 
-class Cache:
-    def __init__(self, decoder: Decoder) -> None:
+class KVCache:
+    """The keys and values of a sequence's first tokens. It has no slot, and is empty, until `open` is called."""
+
+    def __init__(self, decoder: DecoderRuntime) -> None:
         self._decoder = decoder
-        self._runtime: Runtime | None = None
-        self._stepper: Stepper | None = None
-        self._idle: Mapping[str, Array] = {}
+        self._slot: CacheSlot | None = None
+        self._placeholder_settings: Mapping[str, Array] = {}
+        """A graph that has the sampler needs its inputs at every step. These serve where its outputs are not used."""
 
-    def open(self) -> int:
-        """Returns its length, which is 0 again if the decoder has loaded anew."""
-        if self._decoder.runtime() is not self._runtime:
-            self.close()
-            runtime, stepper, self._slot = self._decoder.new_slot()
-            self._if_dropped = weakref.finalize(self, stepper.abandon, self._slot)
-            self._idle = Sampler().settings(1) if any(i.name.startswith(PREFIX) for i in runtime.inputs) else {}
-            self._runtime, self._stepper = runtime, stepper
-        return self.length()
+    def open(self) -> None:
+        """Take a slot, unless it has one in the decoder's present runtime. After a reload, the cache is empty again."""
+        runtime = self._decoder.runtime()
+        if self._slot is not None and self._slot.runtime is runtime:
+            return
+        self.close()
+        slot = self._decoder.take_slot()
+        # A session that is never closed gives its slot back when it is garbage collected.
+        self._finalizer = weakref.finalize(self, slot.batcher.abandon_slot, slot.index)
+        has_sampler = any(info.name.startswith(sampler_graph.PREFIX) for info in slot.runtime.inputs)
+        self._placeholder_settings = Sampler().settings(vocabulary=1) if has_sampler else {}
+        self._slot = slot
 
     def length(self) -> int:
-        return 0 if self._stepper is None else self._stepper.state.length(self._slot)
+        """Return how many tokens the cache holds."""
+        slot = self._slot
+        return 0 if slot is None else slot.batcher.state.length(slot.index)
 
     def truncate(self, length: int) -> None:
-        if self._stepper is not None and self.length() > length:
-            self._stepper.state.truncate(self._slot, length)
+        """Forget all but the first `length` tokens. A shorter cache stays as it is."""
+        slot = self._slot
+        if slot is not None and self.length() > length:
+            slot.batcher.state.truncate(slot.index, length)
 
     def step(
-        self, inputs: Mapping[str, Any], fetch: Sequence[str], settings: Mapping[str, Array] | None = None
+        self, inputs: Mapping[str, Array], fetch: Sequence[str], sampler_settings: Mapping[str, Array] | None = None
     ) -> list[Array]:
-        assert self._stepper is not None
-        sampling = {PREFIX + name: value for name, value in (settings or self._idle).items()}
-        single = inputs[self._decoder.spec.tokens].size == 1 and list(fetch) == ["logits"]
-        joins = single and not sampling and CACHE_SWITCH not in inputs  # Those are not given by row.
-        return self._stepper.step(self._slot, {**inputs, **sampling}, fetch, joins)
+        """Run the decoder on new tokens, add them to the cache, and return the outputs that `fetch` names."""
+        slot = self._slot
+        assert slot is not None
+        sampler_inputs = sampler_graph.graph_inputs(sampler_settings or self._placeholder_settings)
+        new_tokens = inputs[self._decoder.signature.state_spec.tokens]
+        is_decode_step = new_tokens.size == 1 and list(fetch) == [LOGITS]
+        # The sampler's inputs and the switch hold for a whole step, so they cannot differ from row to row.
+        batchable = is_decode_step and not sampler_inputs and CACHE_SWITCH not in inputs
+        return slot.batcher.step(slot.index, {**inputs, **sampler_inputs}, fetch, batchable)
 
     @property
-    def first_step(self) -> int:
-        """How many tokens the state would rather take into an empty slot at once, or 0."""
-        return 0 if self._stepper is None else self._stepper.state.first_step
+    def preferred_first_step(self) -> int:
+        """The most tokens that the backend would rather take into an empty cache in one step, or else 0."""
+        slot = self._slot
+        return 0 if slot is None else slot.batcher.state.first_step
 
-    def has_company(self) -> bool:
-        return self._stepper is not None and self._stepper.is_crowded()
+    def shares_steps(self) -> bool:
+        """Return whether other sequences are generating in the same state just now."""
+        slot = self._slot
+        return slot is not None and slot.batcher.has_several_sequences()
 
-    def pause(self) -> None:
-        """It will not ask for a step soon."""
-        if self._stepper is not None:
-            self._stepper.leave(self._slot)
+    def leave_batch(self) -> None:
+        """Tell the other sequences not to wait for this one, as it will not ask for a step soon."""
+        slot = self._slot
+        if slot is not None:
+            slot.batcher.stop_waiting_for(slot.index)
 
     def close(self) -> None:
-        stepper, self._stepper, self._runtime = self._stepper, None, None
-        if stepper is not None and self._if_dropped.detach():
-            stepper.release(self._slot)
+        """Give the slot back. The cache can be opened again."""
+        slot = self._slot
+        self._slot = None
+        if slot is not None and self._finalizer.detach():
+            slot.batcher.release_slot(slot.index)

@@ -1,6 +1,5 @@
-"""From what a caller gives to the tokens that a decoder reads."""
+"""Turning a caller's texts, images, token ids or chat messages into the tokens that a decoder reads."""
 
-import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,98 +7,135 @@ from typing import Any
 import numpy as np
 
 from ultra_infer.base.errors import InputError, ModelError, UnsupportedError
-from ultra_infer.generation.chat import ChatTemplate, conversation, is_image
+from ultra_infer.generation.chat_template import ChatTemplate
 from ultra_infer.generation.images import MARK, ImageEncoder, Tile
+from ultra_infer.generation.messages import as_list, conversation, is_image
+from ultra_infer.media.image import ImageLike
 from ultra_infer.media.tokenizer import Tokenizer, checked_text
 
-_CHARACTERS_A_TOKEN = 64
-"""Text of more than this for each position of the context is refused before it is tokenized."""
+# Tokenizing takes time and memory, so a text that is far too long for the context is refused beforehand.
+_MAX_CHARACTERS_PER_TOKEN = 64
+_ALWAYS_TOKENIZED_CHARACTERS = 2**19
 
 
-@dataclass
+@dataclass(frozen=True)
 class Prompt:
-    tokens: list[int] = field(default_factory=list)
+    """A prompt as tokens. A negative token stands for one row of an image tile's embeddings."""
+
+    tokens: list[int]
     tiles: dict[int, Tile] = field(default_factory=dict)
-    """By each of their negative tokens."""
+    """The tile that each negative token belongs to."""
     last_text: str = ""
-    continues: bool = True
-    """Whether the answer goes on from this text, rather than starting a turn."""
+    """The last text that the caller gave, which `echo` repeats."""
+    continues_text: bool = True
+    """Whether the answer goes on from the prompt's text, rather than starting a turn of a chat."""
 
 
 @dataclass(frozen=True)
 class Prompter:
+    """Makes the prompts of one model, and checks them against its vocabulary and its context."""
+
     tokenizer: Tokenizer
     template: ChatTemplate
     images: ImageEncoder | None
-    vocabulary: int
-    context: int
+    """None if the model takes only text."""
+    vocabulary_size: int
+    context_length: int
 
     def of_inputs(self, inputs: Any, at_start: bool) -> Prompt:
-        """Text as it is, lists of token ids, and images, in order."""
-        parts = list(inputs) if isinstance(inputs, list | tuple) else [inputs]
-        parts = [parts] if parts and isinstance(parts[0], int | np.integer) else parts
-        texts = [checked_text(part) for part in parts if isinstance(part, str)]
-        self._check_size(texts)
-        prompt = Prompt(last_text="".join(texts[-1:]))
-        self._extend(prompt, parts, at_start)
-        if not prompt.tokens:
-            raise InputError("the input is empty. Give at least one text, list of token ids, or image.")
-        return prompt
+        """Return the prompt of texts, lists of token ids and images, in order and without the chat template.
 
-    def of_chat(self, given: object) -> Prompt:
-        """Without a template, as for a base model, one user's content is taken as it is."""
-        messages = conversation(given)
+        `at_start` says that it begins a sequence, so that a first text gets the model's start token.
+        """
+        parts = as_list(inputs)
+        is_one_list_of_ids = bool(parts) and isinstance(parts[0], int | np.integer)
+        if is_one_list_of_ids:
+            parts = [parts]
+        texts = [checked_text(part) for part in parts if isinstance(part, str)]
+        self._check_text_size(texts)
+
+        tokens, tiles = self._tokenize(parts, at_start)
+        if not tokens:
+            raise InputError("the input is empty. Give at least one text, list of token ids, or image.")
+        return Prompt(tokens, tiles, last_text=texts[-1] if texts else "")
+
+    def of_chat(self, prompt: object) -> Prompt:
+        """Return the prompt of chat messages, or of one user's texts and images, with the chat template applied.
+
+        A model without a template, such as a base model, takes one user's content as it is.
+        """
+        messages = conversation(prompt)
         parts = [part for message in messages for part in message["content"]]
         if self.template.source is None:
-            if [message["role"] for message in messages] != ["user"]:
+            roles = [message["role"] for message in messages]
+            if roles != ["user"]:
                 raise UnsupportedError(
                     "this checkpoint has no chat template, so it takes a text and not a conversation"
                 )
             return self.of_inputs(parts, at_start=True)
-        texts, pictures = [part for part in parts if isinstance(part, str)], [part for part in parts if is_image(part)]
-        self._check_size(texts)
-        if pictures:
-            self._encoder()
-        text = self.template.render(messages, self.tokenizer.escape_controls)
-        pieces = text.split(MARK) if self.images else [text]
-        if len(pieces) != len(pictures) + 1:
-            raise ModelError(
-                f"the chat template makes room for {len(pieces) - 1} images, and there are {len(pictures)}"
-            )
-        prompt = Prompt(last_text="".join(texts[-1:]), continues=False)
-        self._extend(prompt, [*itertools.chain(*zip(pieces, pictures, strict=False)), pieces[-1]], at_start=False)
-        return prompt
 
-    def token_ids(self, given: Any) -> list[int]:
-        if not isinstance(given, list | tuple | range | np.ndarray):
-            raise InputError(f"an input is text, a list of token ids, or an image; got {type(given).__name__}")
-        for token in given:
-            if not isinstance(token, int | np.integer) or isinstance(token, bool) or not 0 <= token < self.vocabulary:
-                raise InputError(f"a token id is an integer from 0 to {self.vocabulary - 1}, got {token!r:.60}")
-        return [int(token) for token in given]
+        texts = [part for part in parts if isinstance(part, str)]
+        images = [part for part in parts if is_image(part)]
+        self._check_text_size(texts)
+        if images:
+            self._require_image_encoder()
+        rendered = self.template.render(messages, self.tokenizer.escape_controls)
+        # The template writes the start token itself.
+        tokens, tiles = self._tokenize(self._insert_images(rendered, images), at_start=False)
+        return Prompt(tokens, tiles, last_text=texts[-1] if texts else "", continues_text=False)
 
-    def _extend(self, prompt: Prompt, parts: Iterable[Any], at_start: bool) -> None:
+    def checked_token_ids(self, token_ids: Any) -> list[int]:
+        """Return a caller's token ids as a list, or raise an InputError if one is not in the vocabulary."""
+        if not isinstance(token_ids, list | tuple | range | np.ndarray):
+            raise InputError(f"an input is text, a list of token ids, or an image; got {type(token_ids).__name__}")
+        for token in token_ids:
+            is_integer = isinstance(token, int | np.integer) and not isinstance(token, bool)
+            if not is_integer or not 0 <= token < self.vocabulary_size:
+                raise InputError(f"a token id is an integer from 0 to {self.vocabulary_size - 1}, got {token!r:.60}")
+        return [int(token) for token in token_ids]
+
+    def _insert_images(self, rendered: str, images: Sequence[ImageLike]) -> list[str | ImageLike]:
+        """Split the template's text at its image marks, and put the images in their places."""
+        texts = rendered.split(MARK) if self.images else [rendered]
+        mark_count = len(texts) - 1
+        if mark_count != len(images):
+            raise ModelError(f"the chat template makes room for {mark_count} images, and there are {len(images)}")
+        parts: list[str | ImageLike] = [texts[0]]
+        for image, text_after in zip(images, texts[1:], strict=True):
+            parts += [image, text_after]
+        return parts
+
+    def _tokenize(self, parts: Iterable[Any], at_start: bool) -> tuple[list[int], dict[int, Tile]]:
+        """Return the tokens of texts, lists of ids and images, and the tile of each negative token."""
+        tokens: list[int] = []
+        tiles: dict[int, Tile] = {}
         for part in parts:
-            for piece in self._encoder().layout(part) if is_image(part) else [part]:
+            # An image becomes tiles, and the texts that the model expects around them.
+            pieces = self._require_image_encoder().layout(part) if is_image(part) else [part]
+            for piece in pieces:
                 if isinstance(piece, Tile):
-                    prompt.tiles.update(dict.fromkeys(piece.ids, piece))
-                    prompt.tokens += piece.ids
+                    tiles.update(dict.fromkeys(piece.ids, piece))
+                    tokens += piece.ids
                 elif isinstance(piece, str):
-                    prompt.tokens += self.tokenizer.encode(piece, at_start and not prompt.tokens)
+                    tokens += self.tokenizer.encode(piece, at_start=at_start and not tokens)
                 else:
-                    prompt.tokens += self.token_ids(piece)
-            if len(prompt.tokens) > self.context and is_image(part):
+                    tokens += self.checked_token_ids(piece)
+            # This is checked after each image, so that the rest of too many are never decoded.
+            if is_image(part) and len(tokens) > self.context_length:
                 raise InputError(
-                    f"the images take more than {len(prompt.tokens) - 1} tokens, and the context has {self.context}"
+                    f"the images take more than {len(tokens) - 1} tokens, and the context has {self.context_length}"
                 )
+        return tokens, tiles
 
-    def _encoder(self) -> ImageEncoder:
+    def _require_image_encoder(self) -> ImageEncoder:
         if self.images is None:
             raise InputError("this model takes only text, and got an image")
         return self.images
 
-    def _check_size(self, texts: Sequence[str]) -> None:
-        if (size := sum(map(len, texts))) > max(self.context * _CHARACTERS_A_TOKEN, 2**19):
+    def _check_text_size(self, texts: Sequence[str]) -> None:
+        characters = sum(len(text) for text in texts)
+        limit = max(self.context_length * _MAX_CHARACTERS_PER_TOKEN, _ALWAYS_TOKENIZED_CHARACTERS)
+        if characters > limit:
             raise InputError(
-                f"the prompt has {size} characters, far more than fit the context of {self.context} tokens"
+                f"the prompt has {characters} characters, far more than fit the context of {self.context_length} tokens"
             )

@@ -1,4 +1,4 @@
-"""What a generation gives."""
+"""The result of a generation, and its statistics."""
 
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
@@ -8,40 +8,51 @@ FinishReason = Literal["stop", "length", "cancelled"]
 
 @dataclass(frozen=True)
 class GpuMemory:
-    """Bytes in use on the device, by all processes."""
+    """The bytes in use on the device, by all processes."""
 
     before_load: int | None
     after_load: int
     peak: int
+    """The most that was seen after loading or at the end of any generation."""
 
 
 @dataclass(frozen=True)
 class Stats:
+    """The token counts, times and memory use of one generation."""
+
     prompt_tokens: int
     cached_tokens: int
-    """Those of the prompt that the cache held already."""
+    """How many of the prompt's tokens the KV cache held already."""
     generated_tokens: int
     load_seconds: float
+    """How long the decoder took to load, whether or not that was for this generation."""
     first_token_seconds: float
-    """Without loading."""
+    """The time to the first token, without loading."""
     prefill_tokens_per_second: float
+    """The prompt's tokens that were not cached, over the time to the first token."""
     decode_tokens_per_second: float
-    """After the first token, and without the caller's own time between tokens."""
+    """The rate after the first token, without the time that the caller takes between tokens."""
     sampling_seconds: float
-    """On the host."""
+    """The time spent on sampling on the host."""
     rss_bytes: int
+    """The resident memory of the process at the end."""
     gpu: GpuMemory | None
+    """None if the backend does not report a device's memory."""
 
 
 @dataclass(frozen=True)
 class Generation:
+    """A language model's answer."""
+
     text: str
     tokens: list[int]
-    """Without the end marker."""
+    """The ids of the generated tokens, without the end-of-sequence token."""
     finish_reason: FinishReason
+    """`stop` for an end-of-sequence token, a stop string or a complete schema, and `length` for a token limit."""
     stats: Stats
 
     def to_dict(self) -> dict[str, Any]:
+        """Return all fields as plain values, ready for JSON."""
         return asdict(self)
 
     def __str__(self) -> str:

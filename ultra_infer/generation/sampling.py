@@ -1,7 +1,11 @@
-"""The sampler chain on the host. sampler_graph.py does the same arithmetic, in the same types."""
+"""Sampling a token from logits on the host.
+
+The logits first get the mask of a constraint, the bias and the repetition penalty, and are then called scores. The
+`STAGES` follow. sampler_graph.py does the same arithmetic in the same types, so a change here needs one there.
+"""
 
 import copy
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Self
 
 import numpy as np
@@ -10,101 +14,161 @@ from ultra_infer.base.errors import ConfigError, InferenceError
 from ultra_infer.generation.config import GenerationConfig, GenerationFields, with_defaults
 from ultra_infer.ir.tensor import Array
 
-STEPS = ("top_k", "top_p", "min_p", "draw")
-"""What follows the mask, the bias and the penalty. The temperature belongs to the draw."""
-_COLDEST = 1e-6
+STAGES = ("top_k", "top_p", "min_p", "draw")
+"""The three filters that leave the candidates, and the random draw among those. Only the draw uses the temperature."""
+
+_MIN_TEMPERATURE = 1e-6
+_TOP_P_OFF = 2.0
+"""This stands in for a `top_p` of 1, with which rounding could still drop the least likely tokens."""
 
 
 class Sampler:
-    """Picks tokens from logits. Each pick takes one number from its seeded generator, on whichever side it is made."""
+    """Picks tokens from logits, as a `GenerationConfig` says.
+
+    Each pick takes one number from the sampler's random generator, whether it is made on the host or in a graph. So a
+    seed gives the same tokens in both places.
+    """
 
     def __init__(self, config: GenerationConfig | None = None) -> None:
-        self.config = (config or GenerationConfig()).over(with_defaults(GenerationFields(), {}))
+        built_in_defaults = with_defaults(GenerationFields(), checkpoint={})
+        self.config = (config or GenerationConfig()).over(built_in_defaults)
         self.reset()
 
     def reset(self) -> None:
-        """Back to the seed, and to having seen no token."""
-        self._random = np.random.default_rng(None if self.config.seed is None else self.config.seed % 2**64)
-        self._seen: set[int] = set()
+        """Start again from the seed, and forget the tokens that were accepted."""
+        seed = None if self.config.seed is None else self.config.seed % 2**64  # NumPy takes no negative seed.
+        self._random = np.random.default_rng(seed)
+        self._seen_tokens: set[int] = set()
 
     def clone(self) -> Self:
-        """One that goes on from here exactly as this one will."""
-        twin = copy.copy(self)
-        twin._random, twin._seen = copy.deepcopy(self._random), set(self._seen)
-        return twin
+        """Return an independent sampler that goes on from here exactly as this one will."""
+        clone = copy.copy(self)
+        clone._random = copy.deepcopy(self._random)
+        clone._seen_tokens = set(self._seen_tokens)
+        return clone
 
     def accept(self, tokens: Iterable[int]) -> None:
-        """Makes tokens count for the repetition penalty."""
-        self._seen.update(token for token in tokens if token >= 0)
+        """Make these tokens count for the repetition penalty. Those of images, which are negative, do not count."""
+        self._seen_tokens.update(token for token in tokens if token >= 0)
 
     def sample(self, logits: Array, allowed: Array | None = None) -> int:
-        """Picks a token, and accepts it. `allowed` is a mask over the vocabulary."""
+        """Pick a token, accept it and return it. `allowed` is a mask over the vocabulary."""
         token = self.pick(logits, self.settings(len(logits), allowed))
         self.accept([token])
         return token
 
     def settings(self, vocabulary: int, allowed: Array | None = None) -> dict[str, Array]:
-        """The chain's inputs for one pick. The two that span the vocabulary have one column while they do nothing."""
+        """Return all that one pick needs besides the logits, as arrays. That includes its random number, `uniform`.
+
+        `vocabulary` is the number of tokens. `bias` and `penalty` are [1, vocabulary], or [1, 1] while they change
+        nothing, and every other array has one element.
+        """
         config = self.config
-        bias = np.zeros(vocabulary if config.logit_bias else 1, np.float32)
-        for token, value in (config.logit_bias or {}).items():
-            if token >= vocabulary:
-                raise ConfigError(f"logit_bias has the token {token}, and the vocabulary has {vocabulary}")
-            bias[token] = max(value, -np.inf if value < -1e30 else value)
-        penalised = config.repetition_penalty != 1 and self._seen
-        penalty = np.ones(vocabulary if penalised else 1, np.float32)
-        if penalised:
-            penalty[list(self._seen)] = config.repetition_penalty
+        bias = self._bias(vocabulary, allowed)
         temperature = config.temperature or 0.0
-        greedy = temperature <= 0 and config.sampler is None
-        numbers = {
-            "top_p": 2.0 if config.top_p == 1 else config.top_p,  # Rounding must not drop the tail.
-            "min_p": config.min_p,
-            "temperature": max(temperature, _COLDEST),
-            "uniform": self._random.random(dtype=np.float32),
-        }
+        is_greedy = temperature <= 0 and config.sampler is None
+        top_k = 1 if is_greedy else min(config.top_k or vocabulary, vocabulary)
+        top_p = _TOP_P_OFF if config.top_p == 1 else config.top_p
         return {
-            "bias": (bias if allowed is None else np.where(allowed, bias, np.float32(-np.inf)))[None],
-            "penalty": penalty[None],
-            "top_k": np.array([1 if greedy else min(config.top_k or vocabulary, vocabulary)], np.int64),
-            **{name: np.array([value], np.float32) for name, value in numbers.items()},
+            "bias": bias[None],
+            "penalty": self._penalty(vocabulary)[None],
+            "top_k": np.array([top_k], np.int64),
+            "top_p": np.array([top_p], np.float32),
+            "min_p": np.array([config.min_p], np.float32),
+            "temperature": np.array([max(temperature, _MIN_TEMPERATURE)], np.float32),
+            "uniform": np.array([self._random.random(dtype=np.float32)], np.float32),
         }
 
-    def pick(self, logits: Array, settings: dict[str, Array]) -> int:
-        scores, (bias,), (penalty,) = np.asarray(logits, np.float32), settings["bias"], settings["penalty"]
+    def pick(self, logits: Array, settings: Mapping[str, Array]) -> int:
+        """Return the token that these settings pick from one position's logits. It is not accepted."""
+        scores = np.asarray(logits, np.float32)
+        bias = settings["bias"][0]
         if len(bias) > 1:
             scores = scores + bias
+        penalty = settings["penalty"][0]
         if len(penalty) > 1:
             scores = np.where(scores < 0, scores * penalty, scores / penalty)
-        check_best(scores.max())
-        count = int(settings["top_k"][0])
-        if count == 1 and self.config.sampler is None:
+        check_best_score(scores.max())
+
+        top_k = int(settings["top_k"][0])
+        if top_k == 1 and self.config.sampler is None:
             return int(scores.argmax())
-        ids = np.flatnonzero(scores >= np.partition(scores, -count)[-count])
-        return self.finish(ids, scores[ids], count, settings, STEPS[1:])
+        lowest_score = np.partition(scores, -top_k)[-top_k]
+        ids = np.flatnonzero(scores >= lowest_score)
+        return self.finish(ids, scores[ids], top_k, settings, STAGES[1:])
 
-    def finish(self, ids: Array, scores: Array, count: int, settings: dict[str, Array], steps: Iterable[str]) -> int:
-        """Runs the rest of the chain on the best `count` of these. Of equal scores, the lower id is the better."""
-        order = np.argsort(-scores, kind="stable")[:count]
-        ids, scores = ids[order], scores[order]
-        weights = np.exp(scores - scores[0])
-        kept = scores > -np.inf
-        if "top_p" in steps:
-            sums = np.cumsum(weights)
-            kept &= sums - weights < settings["top_p"] * sums[-1]
-        if "min_p" in steps:
-            kept &= weights >= settings["min_p"]
-        count = max(int(kept.sum()), 1)
-        if self.config.sampler:
-            chosen = self.config.sampler(ids[:count].astype(np.int64), scores[:count])
-            if not isinstance(chosen, int | np.integer) or chosen not in ids[:count]:
-                raise ConfigError(f"the sampler must return one of the candidates' ids, got {chosen!r}")
-            return int(chosen)
-        with np.errstate(over="ignore"):
-            sums = np.cumsum(np.exp((scores[:count] - scores[0]) / settings["temperature"]))
-        return int(ids[min(int(np.sum(sums <= settings["uniform"] * sums[-1])), count - 1)])
+    def finish(self, ids: Array, scores: Array, count: int, settings: Mapping[str, Array], steps: Iterable[str]) -> int:
+        """Keep the best `count` of these tokens, filter them by the stages that `steps` names, and draw one.
+
+        `ids` must be ascending, so that among equal scores the lower id ranks first.
+        """
+        ranking = np.argsort(-scores, kind="stable")[:count]
+        ids = ids[ranking]
+        scores = scores[ranking]
+        kept = _count_candidates(scores, settings, steps)
+        ids = ids[:kept]
+        scores = scores[:kept]
+
+        if not self.config.sampler:
+            return int(ids[_draw_rank(scores, settings)])
+        chosen = self.config.sampler(ids.astype(np.int64), scores)
+        if not isinstance(chosen, int | np.integer) or chosen not in ids:
+            raise ConfigError(f"the sampler must return one of the candidates' ids, got {chosen!r}")
+        return int(chosen)
+
+    def _bias(self, vocabulary_size: int, allowed: Array | None) -> Array:
+        """Return what is added to the logits: `logit_bias`, and minus infinity for each token that is not allowed."""
+        logit_bias = self.config.logit_bias
+        if logit_bias:
+            check_logit_bias(logit_bias, vocabulary_size)
+            bias = np.zeros(vocabulary_size, np.float32)
+            for token, value in logit_bias.items():
+                bias[token] = value
+        else:
+            bias = np.zeros(1, np.float32)
+        if allowed is None:
+            return bias
+        return np.where(allowed, bias, np.float32(-np.inf))
+
+    def _penalty(self, vocabulary_size: int) -> Array:
+        """Return the factor by which each token's logit is made worse, which is 1 for a token not yet seen."""
+        if self.config.repetition_penalty == 1 or not self._seen_tokens:
+            return np.ones(1, np.float32)
+        penalty = np.ones(vocabulary_size, np.float32)
+        penalty[list(self._seen_tokens)] = self.config.repetition_penalty
+        return penalty
 
 
-def check_best(score: float) -> None:
+def check_logit_bias(logit_bias: Mapping[int, float], vocabulary_size: int) -> None:
+    """Raise a ConfigError if the bias names a token that is not in the vocabulary."""
+    for token in logit_bias:
+        if token >= vocabulary_size:
+            raise ConfigError(f"logit_bias has the token {token}, and the vocabulary has {vocabulary_size}")
+
+
+def check_best_score(score: float) -> None:
+    """Raise an InferenceError if the best score shows that every token is forbidden, or that the logits overflowed."""
     if not np.isfinite(score):
         raise InferenceError(f"no token can be picked: the best logit is {score}. Check `logit_bias` and `precision`.")
+
+
+def _count_candidates(scores: Array, settings: Mapping[str, Array], stages: Iterable[str]) -> int:
+    """Return how many of these scores, which are sorted best first, pass the filters. The best one always does."""
+    weights = np.exp(scores - scores[0])
+    kept = scores > -np.inf
+    if "top_p" in stages:
+        cumulative = np.cumsum(weights)
+        weight_before = cumulative - weights
+        kept &= weight_before < settings["top_p"] * cumulative[-1]
+    if "min_p" in stages:
+        kept &= weights >= settings["min_p"]
+    return max(int(kept.sum()), 1)
+
+
+def _draw_rank(scores: Array, settings: Mapping[str, Array]) -> int:
+    """Return the index at which the cumulative softmax of the scores passes the settings' random number."""
+    with np.errstate(over="ignore"):  # A tiny temperature sends the worse scores to minus infinity, as it should.
+        cumulative = np.cumsum(np.exp((scores - scores[0]) / settings["temperature"]))
+    target = settings["uniform"] * cumulative[-1]
+    rank = int(np.sum(cumulative <= target))
+    return min(rank, len(scores) - 1)

@@ -1,84 +1,127 @@
-"""A run of tokens and its cache, which may lag behind: what it lacks is fed before the next step."""
+"""A sequence of tokens together with its KV cache."""
 
 import threading
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from ultra_infer.generation.decoder import Decoder
+from ultra_infer.generation.decoder import DecoderRuntime
 from ultra_infer.generation.images import ImageEncoder, Tile
-from ultra_infer.generation.kv_cache import Cache
+from ultra_infer.generation.kv_cache import KVCache
 from ultra_infer.generation.prompts import Prompt
 from ultra_infer.ir.tensor import Array
 
-CHUNK = 256
-"""Tokens in one step of a prefill. Attention's memory grows with it, and a stop is heard between steps."""
-_SLOWER_AFTER_A_PAST = 3
+PREFILL_CHUNK = 256
+"""The tokens in one step of a prefill. Attention's memory grows with it, and a stop is heard only between steps."""
+_SLOWDOWN_AFTER_CACHED_TOKENS = 3
+"""On a backend that prefers one long first step, a prompt is about this much slower if the cache is not empty."""
 
 
 class TokenSequence:
-    def __init__(self, decoder: Decoder, images: ImageEncoder | None) -> None:
+    """The tokens that a session holds. A negative token stands for one row of an image tile's embeddings.
+
+    The cache need not match the tokens. It may lag behind, until `prefill` feeds it what it lacks, and after
+    speculation it may be ahead, with drafted tokens that were not accepted.
+    """
+
+    def __init__(self, decoder: DecoderRuntime, images: ImageEncoder | None) -> None:
         self.tokens: list[int] = []
-        self._decoder, self._images, self.cache = decoder, images, Cache(decoder)
+        self.cache = KVCache(decoder)
+        self._signature = decoder.signature
+        self._images = images
         self._tiles: dict[int, Tile] = {}
+        """The tile that each negative token belongs to."""
 
     def extend(self, prompt: Prompt) -> None:
+        """Add a prompt's tokens, without running the decoder."""
         self.cache.truncate(len(self.tokens))  # It may still hold a draft.
-        self._tiles = prompt.tiles | self._tiles
+        self._tiles = prompt.tiles | self._tiles  # A tile that is here already may have been encoded, so it stays.
         self.tokens += prompt.tokens
 
     def truncate(self, length: int) -> None:
+        """Forget all but the first `length` tokens, and the tiles that only the others needed."""
         self.cache.truncate(length)
-        gone = self.tokens[length:]
+        removed = self.tokens[length:]
         del self.tokens[length:]
-        if self._tiles and min(gone, default=0) < 0:
+        if self._tiles and _has_image_tokens(removed):
             self._tiles = {token: self._tiles[token] for token in self.tokens if token < 0}
 
-    def shared_with(self, tokens: Sequence[int]) -> int:
-        pairs = zip(self.tokens, tokens, strict=False)
-        return next(
-            (index for index, (one, other) in enumerate(pairs) if one != other), min(len(self.tokens), len(tokens))
-        )
+    def common_prefix_length(self, tokens: Sequence[int]) -> int:
+        """Return for how many tokens, from the first, this sequence and `tokens` are the same."""
+        for index, (held, other) in enumerate(zip(self.tokens, tokens, strict=False)):
+            if held != other:
+                return index
+        return min(len(self.tokens), len(tokens))
 
-    def reusable(self, end: int) -> int:
-        """Cuts the cache to what is worth keeping of the first `end` tokens, and returns its length."""
-        kept = min(self.cache.open(), end)
-        anew = end - kept > CHUNK and kept * _SLOWER_AFTER_A_PAST < min(end, self.cache.first_step)
-        self.cache.truncate(0 if anew else kept)
+    def trim_cache(self, end: int) -> int:
+        """Cut the cache to the part that helps a prefill of the first `end` tokens, and return its length.
+
+        A short cached start is dropped if the backend would be faster reading everything in one first step.
+        """
+        self.cache.open()
+        cached = min(self.cache.length(), end)
+        needs_several_steps = end - cached > PREFILL_CHUNK
+        fits_in_first_step = min(end, self.cache.preferred_first_step)
+        if needs_several_steps and cached * _SLOWDOWN_AFTER_CACHED_TOKENS < fits_in_first_step:
+            cached = 0
+        self.cache.truncate(cached)
         return self.cache.length()
 
-    def catch_up(self, end: int, stop: threading.Event | None = None) -> bool:
-        """Has the cache hold exactly the first `end` tokens. False if it was stopped first."""
-        if not self._encode_tiles(self.tokens[self.reusable(end) : end], stop):
-            return False
-        while (start := self.cache.length()) < end:
-            most = CHUNK if start else max(CHUNK, self.cache.first_step)
-            tokens = self.tokens[start : min(start + most, end)]
+    def prefill(self, end: int, stop: threading.Event | None = None) -> None:
+        """Make the cache hold exactly the first `end` tokens. If `stop` is set meanwhile, it may hold fewer."""
+        start = self.trim_cache(end)
+        if not self._encode_tiles(self.tokens[start:end], stop):
+            return
+        while start < end:
             if stop and stop.is_set():
-                return False
-            self.cache.step(self.inputs(tokens, start, len(tokens) - 1), [])
-        return True
+                return
+            chunk_size = PREFILL_CHUNK if start else max(PREFILL_CHUNK, self.cache.preferred_first_step)
+            chunk = self.tokens[start : min(start + chunk_size, end)]
+            self.cache.step(self.step_inputs(chunk, start, first_logit=len(chunk) - 1), fetch=[])
+            start = self.cache.length()
 
     def step(
-        self, tokens: Sequence[int], fetch: Sequence[str], settings: Mapping[str, Array] | None = None
+        self, tokens: Sequence[int], fetch: Sequence[str], sampler_settings: Mapping[str, Array] | None = None
     ) -> list[Array]:
-        """Feeds tokens after those in the cache, with logits for each."""
-        self._encode_tiles(tokens, None)
-        return self.cache.step(self.inputs(tokens, self.cache.length(), 0), fetch, settings)
+        """Feed tokens after those in the cache, and return the outputs that `fetch` names, with logits for each token.
 
-    def inputs(self, tokens: Sequence[int], past: int, first_logit: int) -> dict[str, Array]:
-        rows = None
-        for index, token in enumerate(tokens if self._images and min(tokens) < 0 else ()):
-            if token < 0 and self._images:
-                row = self._images.rows(tile := self._tiles[token])[tile.ids.index(token)]
-                rows = np.zeros((len(tokens), len(row)), np.float32) if rows is None else rows
-                rows[index] = row
-        return self._decoder.feed(tokens, past, first_logit, rows)
+        The tokens go into the cache only, and not into `self.tokens`.
+        """
+        self._encode_tiles(tokens, stop=None)
+        inputs = self.step_inputs(tokens, self.cache.length(), first_logit=0)
+        return self.cache.step(inputs, fetch, sampler_settings)
+
+    def step_inputs(self, tokens: Sequence[int], past: int, first_logit: int) -> dict[str, Array]:
+        """Return the decoder's inputs for these tokens, with the embeddings of the images among them."""
+        return self._signature.step_inputs(tokens, past, first_logit, self._image_rows(tokens))
 
     def close(self) -> None:
-        self.tokens, self._tiles = [], {}
+        """Forget all tokens, and give the cache's slot back."""
+        self.tokens = []
+        self._tiles = {}
         self.cache.close()
 
+    def _image_rows(self, tokens: Sequence[int]) -> Array | None:
+        """Return [tokens, width] with each image token's embedding and zeros for text, or None if all is text."""
+        if self._images is None or not _has_image_tokens(tokens):
+            return None
+        rows = None
+        for index, token in enumerate(tokens):
+            if token >= 0:
+                continue
+            tile = self._tiles[token]
+            embedding = self._images.rows(tile)[tile.ids.index(token)]
+            if rows is None:
+                rows = np.zeros((len(tokens), len(embedding)), np.float32)
+            rows[index] = embedding
+        return rows
+
     def _encode_tiles(self, tokens: Sequence[int], stop: threading.Event | None) -> bool:
-        tiles = (self._tiles[token] for token in tokens if token < 0)
-        return self._images is None or min(tokens, default=0) >= 0 or self._images.encode(tiles, stop)
+        """Run the vision encoder on the tiles that these tokens need. Return False if it was stopped first."""
+        if self._images is None or not _has_image_tokens(tokens):
+            return True
+        return self._images.encode((self._tiles[token] for token in tokens if token < 0), stop)
+
+
+def _has_image_tokens(tokens: Sequence[int]) -> bool:
+    return min(tokens, default=0) < 0

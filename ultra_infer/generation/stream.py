@@ -1,36 +1,43 @@
-"""An answer as it is being made."""
+"""An answer that is handed to the caller piece by piece, while it is being generated."""
 
-import threading
 from collections.abc import Callable, Generator, Iterator
+from typing import TypeAlias
 
 from ultra_infer.generation.results import Generation, Stats
 
-OnToken = Callable[[str], object] | None
-OnStats = Callable[[Stats], object] | None
+OnToken: TypeAlias = Callable[[str], object] | None
+OnStats: TypeAlias = Callable[[Stats], object] | None
+TextPieces: TypeAlias = Generator[str, None, Generation]
+"""A generator that yields an answer's text in pieces, and then returns the complete result."""
 
 
 class Stream(Iterator[str]):
-    """The text, piece by piece. `result` is set once it has ended."""
+    """An iterator over the pieces of an answer's text. Tokens are generated only as it is read."""
 
-    def __init__(self, pieces: Generator[str, None, Generation], stop: threading.Event) -> None:
-        self._pieces, self._stop = pieces, stop
+    def __init__(self, pieces: TextPieces, cancel: Callable[[], None]) -> None:
+        self._pieces = pieces
+        self._cancel = cancel
         self.result: Generation | None = None
+        """The complete result, once the stream has been read to its end."""
 
     def __next__(self) -> str:
         try:
             return next(self._pieces)
         except StopIteration as end:
-            self.result = self.result or end.value
+            if self.result is None:  # A generator gives its return value only the first time.
+                self.result = end.value
             raise StopIteration from None
 
     def stop(self) -> None:
-        """From any thread: it ends at the next token, as cancelled."""
-        self._stop.set()
+        """End the answer at its next token, with the reason `cancelled`. Any thread may call this."""
+        self._cancel()
 
     def close(self) -> None:
+        """Give up the rest of the answer. A stream that is closed before its end has no `result`."""
         self._pieces.close()
 
     def finish(self, on_token: OnToken = None, on_stats: OnStats = None) -> Generation:
+        """Read the rest and return the result. `on_token` gets each piece, and `on_stats` the final statistics."""
         try:
             for piece in self:
                 if on_token:

@@ -1,4 +1,4 @@
-"""The task of a language model, or of one that also sees."""
+"""Generating text with a language model, or with one that also takes images."""
 
 import threading
 from collections.abc import Generator, Iterable, Mapping, Sequence
@@ -11,37 +11,47 @@ from pydantic import Field
 from ultra_infer.base.errors import ConfigError, InputError
 from ultra_infer.base.settings import SettingError
 from ultra_infer.contract.option import RuntimeOption
-from ultra_infer.generation.chat import ChatTemplate
+from ultra_infer.generation.chat_template import ChatTemplate
 from ultra_infer.generation.config import GenerationConfig, GenerationFields, with_defaults
-from ultra_infer.generation.constraint import Grammars
-from ultra_infer.generation.decoder import Decoder
+from ultra_infer.generation.constraint import SchemaCompiler
+from ultra_infer.generation.decoder import DecoderRuntime
+from ultra_infer.generation.decoder_signature import LOGITS
 from ultra_infer.generation.images import LONGEST_SIDE, VISION, ImageEncoder
 from ultra_infer.generation.prompts import Prompt, Prompter
 from ultra_infer.generation.results import Generation
-from ultra_infer.generation.sequence import CHUNK, TokenSequence
-from ultra_infer.generation.session import Session, Shared
-from ultra_infer.generation.stream import OnStats, OnToken, Stream
+from ultra_infer.generation.sequence import PREFILL_CHUNK, TokenSequence
+from ultra_infer.generation.sequence_runner import SequenceRunner
+from ultra_infer.generation.session import Session
+from ultra_infer.generation.shared_model import SharedLanguageModel
+from ultra_infer.generation.stream import OnStats, OnToken, Stream, TextPieces
 from ultra_infer.ir.tensor import Array
 from ultra_infer.media.image import ChannelOrder, ImageLike
 from ultra_infer.media.tokenizer import Tokenizer
 from ultra_infer.models.conversion import default_context
-from ultra_infer.nn import DECODER
 from ultra_infer.runtime.graph_set import GraphSet, parts_of
 from ultra_infer.sources.folder import ModelFolder
 from ultra_infer.tasks.task import ItemError, Task
 
-_KEPT_SESSIONS = 4
+_DEFAULT_KEPT_SESSIONS = 4
 
 
 class GenerateOptions(GenerationFields):
+    """A deployment's `options`: the defaults of each generation, and how images are read."""
+
     image_size: int | None = Field(None, ge=1, le=LONGEST_SIDE)
-    """The longer side that a picture is scaled to before it is cut into tiles."""
+    """The length to which an image's longer side is scaled, before the image is cut into tiles."""
     image_splitting: bool | None = None
+    """Whether to cut an image into tiles. If not, the model sees only a small copy of the whole."""
     channel_order: ChannelOrder = "bgr"
+    """The order of the channels in an image that is given as an array."""
 
 
 class TextGenerator(Task[Any, Generation]):
-    """`predict` and `stream` apply the chat template, and reuse the cache of a recent call with the same start."""
+    """A language model that answers prompts. A prompt is a text, a list of texts and images, or chat messages.
+
+    `predict`, `stream` and `batch_predict` apply the chat template, and reuse the KV cache of a recent call that had
+    the same start. A `session` applies no template, and leaves the sequence to the caller.
+    """
 
     task = "generate"
     takes = "prompt"
@@ -56,37 +66,32 @@ class TextGenerator(Task[Any, Generation]):
         batch_size: int,
         dumps: Sequence[str],
     ) -> None:
-        """`role` and `option` are those of the decoder's graph, and `folder` has the tokenizer and the configs."""
-        config, generation = (folder.json(n) if n in folder else {} for n in ("config.json", "generation_config.json"))
-        text = config.get("text_config") or config
-        decoder = Decoder(graphs, role, option, batch_size)
-        own = {role, *decoder.inputs, *(info.name for info in decoder.graph.outputs)}
-        if inside := [name for name in dumps if name.removeprefix(f"{role}/") in own]:
-            raise SettingError(
-                ("dumps",), f"{inside[0]!r} stays inside the decoder's engine. `ultra-infer trace` saves it."
-            )
-        tokenizer, images = Tokenizer(folder), None
-        if parts_of(VISION, graphs.roles):
-            images = ImageEncoder(graphs, folder, options.image_size, options.image_splitting, options.channel_order)
-        template = ChatTemplate(folder, takes_images=images is not None)
-        ends = _end_markers(generation.get("eos_token_id", text.get("eos_token_id")), template, tokenizer)
-        context = text.get("max_position_embeddings") or text.get("n_positions") or default_context(config)
-        prompter = Prompter(tokenizer, template, images, decoder.vocabulary, context)
-        grammars = Grammars(tokenizer, decoder.vocabulary, ends)
-        shared = Shared(decoder, prompter, grammars, with_defaults(options, generation), ends)
-        super().__init__(graphs, shared.decoder.batch_size)
-        self._shared, self._lock = shared, threading.Lock()
-        self._idle: list[Session] = []
-        self.kept_sessions = _KEPT_SESSIONS
+        """Read and check the model's files. No engine is loaded yet.
+
+        `role` and `option` are those of the decoder's graph, and `folder` has the tokenizer and the configs.
+        """
+        decoder = DecoderRuntime(graphs, role, option, batch_size)
+        _refuse_decoder_dumps(dumps, decoder)
+        images = _open_image_encoder(graphs, folder, options)
+        self._shared = _assemble_model(decoder, images, folder, options)
+        super().__init__(graphs, batch_size)
+
+        self.kept_sessions = _DEFAULT_KEPT_SESSIONS
+        """How many recent calls keep their KV cache, for later prompts with the same start."""
+        self._idle_runners: list[SequenceRunner] = []
+        """The sequences of those calls, the oldest first."""
+        self._idle_lock = threading.Lock()
 
     def load(self) -> None:
-        """Compiles the decoder now, rather than at first use. A second call does nothing."""
+        """Compile the decoder now, rather than at first use. A second call does nothing."""
         self._shared.decoder.runtime()
 
     def is_loaded(self) -> bool:
+        """Return whether the decoder has been compiled, and not yet closed."""
         return self._shared.decoder.is_loaded
 
     def session(self) -> Session:
+        """Return a new, empty session on this model's weights."""
         return Session(self._shared)
 
     def predict(
@@ -98,154 +103,247 @@ class TextGenerator(Task[Any, Generation]):
         on_token: OnToken = None,
         on_stats: OnStats = None,
     ) -> Generation:
-        """`prompt` is a text, a list of texts and images, or chat messages."""
+        """Return the answer to a prompt. `on_token` gets each piece of its text, and `on_stats` its statistics."""
         stream = self.stream(prompt, config)
-        return stream.finish(on_token, None if self._shared.resolve(config).warming else on_stats)
+        if self._shared.complete_config(config).warming:
+            on_stats = None
+        return stream.finish(on_token, on_stats)
 
     def stream(self, prompt: Any, /, config: GenerationConfig | None = None) -> Stream:
-        prepared = self._shared.prompter.of_chat(prompt)
-        with self._lock:
-            session = max(self._idle, key=lambda one: one._sequence.shared_with(prepared.tokens), default=None)
-            self._idle = [one for one in self._idle if one is not session]
-        session = session or self.session()
+        """Return an iterator over the pieces of the answer to a prompt."""
+        chat = self._shared.prompter.of_chat(prompt)
+        runner = self._take_runner(chat.tokens)
         try:
-            inner = session._begin(prepared, config, replace=True)
+            stream = runner.generate(chat, config, replace=True)
         except BaseException:
-            self._keep(session)
+            self._keep_runner(runner)
             raise
-
-        def pieces() -> Generator[str, None, Generation]:
-            try:
-                yield from inner
-            finally:
-                self._keep(session)
-            assert inner.result is not None
-            return inner.result
-
-        return Stream(pieces(), session._stop)
+        return Stream(self._keep_runner_after(stream, runner), stream.stop)
 
     def batch_predict(
         self, items: Any, config: GenerationConfig | Sequence[GenerationConfig] | None = None, *, errors: str = "raise"
     ) -> list[Any]:
-        """Each as if it were run alone, with up to `batch_size` in one step. `config` may be a list, one for each."""
+        """Return the answer that each prompt would get alone. Up to `batch_size` of them share each step.
+
+        `config` is one for all, or a list with one for each prompt. With `errors="return"`, a bad prompt's error stands
+        in the place of its answer.
+        """
         prompts = list(self._checked(items, errors))
-        if any(isinstance(item, Mapping) for item in prompts):
+        if any(isinstance(prompt, Mapping) for prompt in prompts):
             raise InputError("batch_predict takes a list of prompts, and this is one conversation. Use predict.")
         configs: list[Any] = list(config) if isinstance(config, list | tuple) else [config] * len(prompts)
         if len(configs) != len(prompts):
             raise ConfigError(f"there are {len(configs)} configs for {len(prompts)} prompts")
-        return self._collect(self._together(zip(prompts, map(self._shared.resolve, configs), strict=True)), errors)
-
-    def _together(self, jobs: Iterable[tuple[Any, GenerationConfig]]) -> Generator[Generation | Exception]:
-        streams, ended = set[Stream](), threading.Event()
-
-        def run(job: tuple[Any, GenerationConfig]) -> Generation | Exception:
-            try:
-                streams.add(stream := self.stream(*job))
-                if ended.is_set():
-                    stream.stop()
-                result = stream.finish()
-            except ItemError as error:
-                return error
-            streams.remove(stream)
-            return result
-
-        self.load()
-        with ThreadPoolExecutor(self.batch_size, "ultra-infer-generate") as pool:
-            try:
-                yield from pool.map(run, jobs)
-            finally:
-                ended.set()
-                for stream in streams.copy():
-                    stream.stop()
+        return self._collect(self._generate_concurrently(prompts, configs), errors)
 
     def check_image(self, image: ImageLike) -> None:
         """Raise an InputError if the image could not be part of a prompt."""
         self._shared.prompter.of_chat([image])
 
     def tokenize(self, text: str) -> list[int]:
-        """The text as it is, as `prefill` would read it at a session's start."""
+        """Return the text's token ids without the chat template, as `prefill` would read it at a session's start."""
         return self._shared.prompter.of_inputs([text], at_start=True).tokens
 
     def logits(self, token_ids: Any) -> Array:
-        """[tokens, vocabulary]: each row scores the token after its own."""
-        return self._logits(Prompt(self._shared.prompter.token_ids(token_ids)))
+        """Return logits of [tokens, vocabulary], in which each token's row scores the token that would follow it."""
+        return self._compute_logits(Prompt(self._shared.prompter.checked_token_ids(token_ids)))
+
+    def logits_after(self, prompt: Any, answer: Sequence[int]) -> Array:
+        """Return the logits that score an answer to a prompt: a row for each of its tokens, and one for the next."""
+        chat = self._shared.prompter.of_chat(prompt)
+        with_answer = Prompt([*chat.tokens, *answer], chat.tiles)
+        return self._compute_logits(with_answer, first=len(chat.tokens) - 1)
 
     def example(self) -> Any:
+        """Return a made-up prompt, for warming up and timing."""
         return "Describe the water cycle, from the sea to the clouds and back, in a few plain sentences."
 
     def raw_outputs(self, prompt: Any, /) -> list[Array]:
-        return [self._logits(self._shared.prompter.of_chat(prompt))]
+        """Return the logits at each token of the prompt, with the chat template applied."""
+        return [self._compute_logits(self._shared.prompter.of_chat(prompt))]
 
     def graph_inputs(self, prompt: Any, /) -> dict[str, Mapping[str, Any]]:
-        decoder, images, prepared = (
-            self._shared.decoder,
-            self._shared.prompter.images,
-            self._shared.prompter.of_chat(prompt),
-        )
-        (sequence := TokenSequence(decoder, images)).extend(prepared)
-        given: dict[str, Mapping[str, Any]] = {
-            DECODER: sequence.inputs(prepared.tokens, 0, 0) | decoder.empty_state(len(prepared.tokens))
-        }
-        if images and prepared.tiles:
-            given[VISION] = images.inputs(next(iter(prepared.tiles.values())))
-        return given
+        """Return, by role, the decoder's inputs for the whole prompt and the vision encoder's for its first tile."""
+        decoder = self._shared.decoder
+        images = self._shared.prompter.images
+        chat = self._shared.prompter.of_chat(prompt)
+        token_inputs = self._new_sequence(chat).step_inputs(chat.tokens, past=0, first_logit=0)
+        state_inputs = decoder.signature.empty_state_inputs(len(chat.tokens))
+
+        inputs: dict[str, Mapping[str, Any]] = {decoder.role: token_inputs | state_inputs}
+        if images and chat.tiles:
+            first_tile = next(iter(chat.tiles.values()))
+            inputs[VISION] = images.inputs(first_tile)
+        return inputs
 
     def warm_up(self) -> None:
+        """Load every graph and generate two tokens, so that the first real prompt does not wait for that."""
         self.predict(self.example(), GenerationConfig(max_new_tokens=2, warming=True))
-        if images := self._shared.prompter.images:
+        images = self._shared.prompter.images
+        if images:
             images.load()
-
-    @property
-    def backend_name(self) -> str:
-        return self._shared.decoder.runtime().backend_name
 
     @property
     def context(self) -> int:
         """The most tokens that a session can hold."""
-        return self._shared.prompter.context
+        return self._shared.prompter.context_length
+
+    @property
+    def backend_name(self) -> str:
+        """The decoder's backend. Asking for it loads the decoder."""
+        return self._shared.decoder.runtime().backend_name
 
     @property
     def device(self) -> str:
+        """The decoder's device."""
         return self._shared.decoder.device
 
     @property
     def precision(self) -> str:
+        """The decoder's precision. Asking for it loads the decoder."""
         return self._shared.decoder.runtime().precision
 
     def close(self) -> None:
-        self._idle.clear()
+        """Free the graphs and all KV caches."""
+        self._idle_runners.clear()
         self._shared.decoder.close()
         super().close()
 
     def __repr__(self) -> str:
         return super().__repr__() if self.is_loaded() else "<generate task, not loaded>"
 
-    def _keep(self, session: Session) -> None:
-        with self._lock:
-            self._idle.append(session)
-            dropped = self._idle.pop(0) if len(self._idle) > self.kept_sessions else None
-        if dropped:
-            dropped.close()
+    def _take_runner(self, tokens: Sequence[int]) -> SequenceRunner:
+        """Return the idle runner that has the longest prefix in common with `tokens`, or a new one if none is idle."""
+        with self._idle_lock:
+            if self._idle_runners:
+                best = max(self._idle_runners, key=lambda runner: runner.common_prefix_length(tokens))
+                self._idle_runners = [runner for runner in self._idle_runners if runner is not best]
+                return best
+        return SequenceRunner(self._shared)
 
-    def logits_after(self, prompt: Any, answer: Sequence[int]) -> Array:
-        """Those that score an answer's first token, and the one after each of its tokens."""
-        prepared = self._shared.prompter.of_chat(prompt)
-        return self._logits(Prompt([*prepared.tokens, *answer], prepared.tiles), len(prepared.tokens) - 1)
+    def _keep_runner(self, runner: SequenceRunner) -> None:
+        """Add a runner to the idle ones. If they are then too many, the oldest frees its KV cache."""
+        with self._idle_lock:
+            self._idle_runners.append(runner)
+            if len(self._idle_runners) <= self.kept_sessions:
+                return
+            oldest = self._idle_runners.pop(0)
+        oldest.close()
 
-    def _logits(self, prompt: Prompt, first: int = 0) -> Array:
-        tokens, context = prompt.tokens, self._shared.prompter.context
-        if not 0 < len(tokens) <= context:
-            raise InputError(f"logits needs from 1 to {context} tokens, the context's length; got {len(tokens)}")
-        (sequence := TokenSequence(self._shared.decoder, self._shared.prompter.images)).extend(prompt)
+    def _keep_runner_after(self, stream: Stream, runner: SequenceRunner) -> TextPieces:
+        """Pass on a stream's pieces and its result. However it ends, its runner then becomes idle."""
         try:
-            sequence.catch_up(first)
-            chunks = (tokens[start : start + CHUNK] for start in range(first, len(tokens), CHUNK))
-            return np.concatenate([sequence.step(chunk, ["logits"])[0][0] for chunk in chunks], dtype=np.float32)
+            yield from stream
+        finally:
+            self._keep_runner(runner)
+        assert stream.result is not None
+        return stream.result
+
+    def _generate_concurrently(
+        self, prompts: Iterable[Any], configs: Iterable[GenerationConfig | None]
+    ) -> Generator[Generation | Exception]:
+        """Yield each prompt's answer or error, in order. Each runs in a thread, so that their steps are batched."""
+        open_streams: set[Stream] = set()
+        abandoned = threading.Event()
+
+        def answer(prompt: Any, config: GenerationConfig) -> Generation | Exception:
+            try:
+                stream = self.stream(prompt, config)
+                open_streams.add(stream)
+                if abandoned.is_set():
+                    stream.stop()
+                result = stream.finish()
+            except ItemError as error:
+                return error
+            open_streams.remove(stream)
+            return result
+
+        self.load()
+        with ThreadPoolExecutor(self.batch_size, "ultra-infer-generate") as pool:
+            try:
+                yield from pool.map(answer, prompts, map(self._shared.complete_config, configs))
+            finally:
+                # The caller may leave early, and the pool would then wait for answers that nobody wants.
+                abandoned.set()
+                for stream in open_streams.copy():
+                    stream.stop()
+
+    def _new_sequence(self, prompt: Prompt) -> TokenSequence:
+        sequence = TokenSequence(self._shared.decoder, self._shared.prompter.images)
+        sequence.extend(prompt)
+        return sequence
+
+    def _compute_logits(self, prompt: Prompt, first: int = 0) -> Array:
+        """Run a prompt in a new KV cache, and return the logits of its tokens from the index `first` on."""
+        tokens = prompt.tokens
+        if not 0 < len(tokens) <= self.context:
+            raise InputError(f"logits needs from 1 to {self.context} tokens, the context's length; got {len(tokens)}")
+        sequence = self._new_sequence(prompt)
+        try:
+            sequence.prefill(first)
+            chunks = []
+            for start in range(first, len(tokens), PREFILL_CHUNK):
+                (logits,) = sequence.step(tokens[start : start + PREFILL_CHUNK], [LOGITS])
+                chunks.append(logits[0])
+            return np.concatenate(chunks, dtype=np.float32)
         finally:
             sequence.close()
 
 
-def _end_markers(stated: Any, template: ChatTemplate, tokenizer: Tokenizer) -> set[int]:
-    own = tokenizer.id_of(template.tokens.get("eos_token") or "")
-    return {token for token in (*(stated if isinstance(stated, list) else [stated]), own) if isinstance(token, int)}
+def _refuse_decoder_dumps(dumps: Sequence[str], decoder: DecoderRuntime) -> None:
+    """Raise a SettingError if `dumps` names the decoder or one of its inputs and outputs."""
+    for name in dumps:
+        tensor_name = name.removeprefix(f"{decoder.role}/")
+        if tensor_name == decoder.role or tensor_name in decoder.signature.tensor_names:
+            raise SettingError(("dumps",), f"{name!r} stays inside the decoder's engine. `ultra-infer trace` saves it.")
+
+
+def _open_image_encoder(graphs: GraphSet, folder: ModelFolder, options: GenerateOptions) -> ImageEncoder | None:
+    """Return the model's vision encoder, or None if it takes only text."""
+    if not parts_of(VISION, graphs.roles):
+        return None
+    return ImageEncoder(graphs, folder, options.image_size, options.image_splitting, options.channel_order)
+
+
+def _assemble_model(
+    decoder: DecoderRuntime, images: ImageEncoder | None, folder: ModelFolder, options: GenerateOptions
+) -> SharedLanguageModel:
+    """Join the graphs with the tokenizer, the chat template and the settings that the folder has."""
+    model_config = _optional_json(folder, "config.json")
+    generation_config = _optional_json(folder, "generation_config.json")
+    tokenizer = Tokenizer(folder)
+    template = ChatTemplate(folder, takes_images=images is not None)
+    eos_tokens = _eos_tokens(model_config, generation_config, template, tokenizer)
+    vocabulary_size = decoder.signature.vocabulary_size
+    return SharedLanguageModel(
+        decoder=decoder,
+        prompter=Prompter(tokenizer, template, images, vocabulary_size, _context_length(model_config)),
+        schema_compiler=SchemaCompiler(tokenizer, vocabulary_size, eos_tokens),
+        default_config=with_defaults(options, generation_config),
+        eos_tokens=eos_tokens,
+    )
+
+
+def _optional_json(folder: ModelFolder, name: str) -> dict[str, Any]:
+    return folder.json(name) if name in folder else {}
+
+
+def _text_config(model_config: dict[str, Any]) -> dict[str, Any]:
+    """Return the language model's part of a config.json. A model that also takes images has it under a key."""
+    return model_config.get("text_config") or model_config
+
+
+def _context_length(model_config: dict[str, Any]) -> int:
+    """Return the most positions that the model takes, as its config.json says or else as its family has by default."""
+    text_config = _text_config(model_config)
+    return text_config.get("max_position_embeddings") or text_config.get("n_positions") or default_context(model_config)
+
+
+def _eos_tokens(
+    model_config: dict[str, Any], generation_config: dict[str, Any], template: ChatTemplate, tokenizer: Tokenizer
+) -> set[int]:
+    """Return the tokens that end an answer: the one or more that the configs list, and the tokenizer's `eos_token`."""
+    configured = generation_config.get("eos_token_id", _text_config(model_config).get("eos_token_id"))
+    token_ids = list(configured) if isinstance(configured, list) else [configured]
+    token_ids.append(tokenizer.id_of(template.special_tokens.get("eos_token") or ""))
+    return {token for token in token_ids if isinstance(token, int)}

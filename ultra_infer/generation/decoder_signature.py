@@ -1,0 +1,96 @@
+"""What a decoder's graph takes and gives, whether it was built from a checkpoint or exported by Optimum."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from ultra_infer.base.errors import ModelError, UnsupportedError
+from ultra_infer.contract.state import StateSpec, StateTensor
+from ultra_infer.ir.graph import Graph
+from ultra_infer.ir.tensor import Array
+from ultra_infer.nn import FIRST_LOGIT, IMAGE_ROWS
+
+LOGITS = "logits"
+"""The output of [batch, positions, vocabulary]."""
+CACHE_SWITCH = "use_cache_branch"
+"""An input of the decoders that Optimum has merged from two graphs, one with a KV cache and one without."""
+
+_IMAGE_TOKEN = -1
+"""The id that tells the graph to take a position's embedding from `IMAGE_ROWS`."""
+_OPTIMUM_SEQUENCE_AXIS = 2
+
+
+class DecoderSignature:
+    """The inputs and outputs of a decoder's graph, and how to fill in those inputs."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.state_spec = StateSpec.from_metadata(graph.metadata) or _optimum_state_spec(graph)
+        """Which tensors are the KV cache, and which inputs follow from its length."""
+        self.vocabulary_size = _vocabulary_size(graph)
+        self._inputs = {info.name: info for info in graph.inputs}
+        self.tensor_names = {*self._inputs, *(info.name for info in graph.outputs)}
+
+    def step_inputs(
+        self, tokens: Sequence[int], past: int, first_logit: int, image_rows: Array | None = None
+    ) -> dict[str, Array]:
+        """Return the inputs that feed `tokens` after `past` cached ones, without those of the state and the sampler.
+
+        Logits are wanted from the index `first_logit` on, though a graph without that input gives all of them. A
+        negative token stands for a part of an image, whose embedding is at the same index in `image_rows`.
+        """
+        inputs = {self.state_spec.tokens: np.maximum(np.array([tokens], np.int64), _IMAGE_TOKEN)}
+        if FIRST_LOGIT in self._inputs:
+            inputs[FIRST_LOGIT] = np.array([first_logit], np.int64)
+        if IMAGE_ROWS in self._inputs:
+            if image_rows is None:
+                shape = self._inputs[IMAGE_ROWS].shape or (0,)
+                image_rows = np.zeros((len(tokens), shape[-1]), np.float32)
+            inputs[IMAGE_ROWS] = image_rows[None]
+        if CACHE_SWITCH in self._inputs:
+            inputs[CACHE_SWITCH] = np.array([past > 0])
+        return inputs
+
+    def empty_state_inputs(self, token_count: int) -> dict[str, Array]:
+        """Return the inputs that a state fills in at a first step, so that the graph can be run without a state."""
+        spec = self.state_spec
+        inputs: dict[str, Array] = {}
+        if spec.positions:
+            inputs[spec.positions] = np.arange(token_count)[None]
+        if spec.mask:
+            inputs[spec.mask] = np.ones((1, token_count))
+        if spec.lengths:
+            inputs[spec.lengths] = np.zeros(1)
+        for tensor in spec.tensors:
+            inputs[tensor.input] = np.zeros(self._empty_cache_shape(tensor))
+        return {name: value.astype(self._inputs[name].dtype) for name, value in inputs.items()}
+
+    def _empty_cache_shape(self, tensor: StateTensor) -> list[int]:
+        """Return a cache tensor's shape with no positions. Any other dynamic axis, which is -1, gets the size 1."""
+        shape = self._inputs[tensor.input].shape or ()
+        return [0 if axis == tensor.axis else abs(size) for axis, size in enumerate(shape)]
+
+
+def _vocabulary_size(graph: Graph) -> int:
+    logits = next((info for info in graph.outputs if info.name == LOGITS), None)
+    if logits is None or not logits.shape or logits.shape[-1] < 1:
+        raise ModelError(f"{graph} needs an output 'logits' that states the size of the vocabulary")
+    return logits.shape[-1]
+
+
+def _optimum_state_spec(graph: Graph) -> StateSpec:
+    """Find the KV cache of a graph whose metadata does not describe it, by the names that Optimum uses."""
+    names = [info.name for info in graph.inputs]
+    past_names = [name for name in names if name.startswith("past_key_values.")]
+    if not past_names or "input_ids" not in names:
+        raise UnsupportedError(
+            f"{graph} is not a decoder with a cache. With Optimum, export it for the task text-generation-with-past."
+        )
+    tensors = tuple(
+        StateTensor(name, name.replace("past_key_values", "present"), _OPTIMUM_SEQUENCE_AXIS) for name in past_names
+    )
+    return StateSpec(
+        tensors,
+        tokens="input_ids",
+        positions="position_ids" if "position_ids" in names else None,
+        mask="attention_mask" if "attention_mask" in names else None,
+    )

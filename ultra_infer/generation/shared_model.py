@@ -1,0 +1,31 @@
+"""The parts of a language model that all its sessions share."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from ultra_infer.base.errors import ConfigError
+from ultra_infer.generation.config import GenerationConfig
+from ultra_infer.generation.constraint import SchemaCompiler
+from ultra_infer.generation.decoder import DecoderRuntime
+from ultra_infer.generation.prompts import Prompter
+
+
+@dataclass(frozen=True)
+class SharedLanguageModel:
+    """All that generating needs, apart from a sequence's own tokens and KV cache."""
+
+    decoder: DecoderRuntime
+    prompter: Prompter
+    schema_compiler: SchemaCompiler
+    default_config: GenerationConfig
+    """The deployment's options, filled in from the checkpoint and the built-in defaults."""
+    eos_tokens: Collection[int]
+    """The end-of-sequence tokens, any of which ends an answer."""
+
+    def complete_config(self, config: GenerationConfig | None) -> GenerationConfig:
+        """Return a caller's config, with this model's defaults in the fields that it leaves unset."""
+        if config is None:
+            return self.default_config
+        if not isinstance(config, GenerationConfig):
+            raise ConfigError(f"config must be a GenerationConfig, got {type(config).__name__}")
+        return config.over(self.default_config)
