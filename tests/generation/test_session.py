@@ -3,14 +3,16 @@ import shutil
 import threading
 
 import numpy as np
+import onnx
 import pytest
 
 import support
 import ultra_infer as ui
-from support.decoders import CONTEXT, tiny_llama
+from support.decoders import CONTEXT, add_tokenizer, tiny_llama
 from support.gpu import faked
 from ultra_infer import GenerationConfig as Config
 from ultra_infer import debug
+from ultra_infer.graph import GraphBuilder
 
 IDS = np.random.default_rng(0).integers(20, 40_000, 600).tolist()
 
@@ -234,6 +236,23 @@ def test_an_unsupported_architecture_names_itself_and_the_others(tmp_path):
 def test_trace_and_diff_start_from_a_prompt(tiny):
     assert len(debug.trace(tiny, "Hi", names="Attention").tensors) == 6
     assert debug.diff(tiny, "Hi", "ort", backend="openvino", precision="fp32").first_divergence is None
+
+
+def test_an_exported_decoder_is_traced_from_a_prompt_under_its_own_role(tmp_path):
+    g = GraphBuilder(opset=17)
+    ids = g.input("input_ids", np.int64, [1, "new"])
+    past = g.input("past_key_values.0.key", np.float32, [1, 1, "past", 1])
+    values = g.op("Cast", ids, to=onnx.TensorProto.FLOAT)
+    present = g.op("Concat", past, g.op("Reshape", values, [1, 1, -1, 1]), axis=2)
+    g.output(g.op("Reshape", values, [1, -1, 1]), "logits", np.float32, [1, "new", 1])
+    g.output(present, "present.0.key", np.float32, [1, 1, "total", 1])
+    onnx.save(g.model(), add_tokenizer(tmp_path) / "model.onnx")
+    config = {"architectures": ["LlamaForCausalLM"], "max_position_embeddings": CONTEXT}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+
+    with ui.load(tmp_path) as exported:
+        assert list(exported.graph_inputs("Hi")) == ["model"]
+    assert debug.trace(tmp_path, "Hi").tensors
 
 
 def test_the_commands_answer_a_prompt_and_hold_a_conversation(tiny):
