@@ -1,12 +1,7 @@
-"""What a trace says about each tensor, and the folder that keeps it."""
+"""A trace, and what it records about each tensor. The fields of these classes are the format of its index.json."""
 
 import json
 import os
-import re
-import shutil
-import uuid
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self
@@ -14,20 +9,27 @@ from typing import Self
 import numpy as np
 import pydantic
 
-from ultra_infer.base.errors import ConfigError, InputError, suggest
-from ultra_infer.ir.arrays import storable, write_arrays
+from ultra_infer.base.errors import InputError, suggest
+from ultra_infer.ir.arrays import storable
 from ultra_infer.ir.tensor import Array, dtype_kind
 
-INDEX, INPUTS = "index.json", "inputs.npz"
+INDEX = "index.json"
+"""The file in a trace's folder that holds the `Trace`."""
+INPUTS = "inputs.npz"
+"""The file in a trace's folder that holds the graph's inputs."""
 VERSION = 1
-_UNSAFE = re.compile(r'[/\\:*?"<>|\x00-\x1f\x7f]')
-_OURS = re.compile(r"[0-9]{4,}_.*\.npy|index\.json|inputs\.npz|\.DS_Store", re.DOTALL)
-_NAME_BYTES = 120
+"""The version of the folder's format."""
+
+_ERROR_CHARACTERS_SHOWN = 200
 
 
 @dataclass(frozen=True)
 class Statistics:
-    """The first four are of the finite values, and None if there are none."""
+    """A summary of a tensor's values.
+
+    `min`, `max`, `mean` and `sum` are taken over the finite values, and are None if there are none. `nan` and `inf`
+    count the others.
+    """
 
     min: float | None = None
     max: float | None = None
@@ -37,116 +39,113 @@ class Statistics:
     inf: int = 0
 
     @classmethod
-    def of(cls, array: Array) -> Self:
+    def from_array(cls, array: Array) -> Self:
+        """Summarise an array. Text and complex numbers get an empty summary."""
         if dtype_kind(array.dtype) in ("string", "complex"):
             return cls()
         array = storable(array)
-        usable = np.isfinite(array)
-        finite, nan = array if usable.all() else array[usable], int(np.isnan(array).sum())
+        is_finite = np.isfinite(array)
+        finite = array if is_finite.all() else array[is_finite]  # Indexing would copy the whole array.
+        nan_count = int(np.isnan(array).sum())
+        inf_count = array.size - finite.size - nan_count
         if not finite.size:
-            return cls(nan=nan, inf=array.size - nan)
+            return cls(nan=nan_count, inf=inf_count)
         total = float(finite.sum(dtype=np.float64))
         return cls(
-            float(finite.min()), float(finite.max()), total / finite.size, total, nan, array.size - finite.size - nan
+            min=float(finite.min()),
+            max=float(finite.max()),
+            mean=total / finite.size,
+            sum=total,
+            nan=nan_count,
+            inf=inf_count,
         )
 
 
 @dataclass(frozen=True)
 class TracedTensor:
+    """Describes one tensor of a trace, and the node that computes it. The values are kept apart from this."""
+
     name: str
     node: str
     op_type: str
     inputs: dict[str, tuple[int, ...] | None]
-    """The node's inputs, with their shapes."""
+    """The shape of each of the node's inputs, by name. A shape that is not known is None."""
     dtype: str
     shape: tuple[int, ...]
     statistics: Statistics | None = None
-    """None when a callback is asked about it, which is before it is computed."""
+    """This is None in the `ask` callback, which is called before the tensor is computed."""
     file: str | None = None
+    """The name of the tensor's file in the trace's folder, if it was saved."""
 
     def format(self, values: Array) -> str:
-        """The node, three values from each edge of each axis, and the sum."""
-        inputs = ", ".join(f"{name}{'' if shape is None else list(shape)}" for name, shape in self.inputs.items())
-        lines = [f"{self.name} = {self.op_type}({inputs}) -> {self.dtype}{list(self.shape)}"]
-        lines.append(np.array2string(storable(values), 120, precision=4, suppress_small=True, threshold=0, edgeitems=3))
+        """Return the tensor as text: its node, the first and last three values along each axis, and the sum."""
+        inputs = ", ".join(_format_input(name, shape) for name, shape in self.inputs.items())
+        printable = storable(values)
+        lines = [
+            f"{self.name} = {self.op_type}({inputs}) -> {self.dtype}{list(self.shape)}",
+            np.array2string(printable, max_line_width=120, precision=4, suppress_small=True, threshold=0, edgeitems=3),
+        ]
         if dtype_kind(values.dtype) != "string":
+            sum_type = complex if values.dtype.kind == "c" else float
             with np.errstate(all="ignore"):
-                lines.append(f"sum = {storable(values).sum(dtype=complex if values.dtype.kind == 'c' else float):.6f}")
+                lines.append(f"sum = {printable.sum(dtype=sum_type):.6f}")
         return "\n".join(lines)
+
+
+def _format_input(name: str, shape: tuple[int, ...] | None) -> str:
+    if shape is None:
+        return name
+    return f"{name}{list(shape)}"
 
 
 @dataclass(frozen=True)
 class Trace:
+    """The tensors that were captured in one run of a model, and what that run was made on."""
+
     model: str
-    """Identifies the model's content."""
+    """A digest of the model's content."""
     backend: str
     backend_version: str
     device: str
     precision: str
     tensors: list[TracedTensor]
-    """In execution order."""
+    """The captured tensors, in execution order."""
     stopped_at: TracedTensor | None = None
-    """With `stop_on_nan`, the first tensor that holds a NaN or an infinity."""
+    """With `stop_on_nan`, this is the first tensor that holds a NaN or an infinity."""
     passes: int = 1
+    """The number of runs that the tensors were split over, to stay within the memory budget."""
     version: int = VERSION
     folder: Path | None = field(default=None, compare=False)
+    """The folder that holds the values, if they were saved. It is not part of index.json."""
 
     @classmethod
     def load(cls, folder: str | os.PathLike[str]) -> "Trace":
+        """Read a saved trace. The values of its tensors stay on disk until `array` is called."""
         path = Path(folder) / INDEX
         try:
-            values = json.loads(path.read_bytes())
-            if isinstance(values, dict) and values.get("version") != VERSION:
-                raise ValueError(f"this release reads version {VERSION}, got {values.get('version')}")
-            return replace(pydantic.TypeAdapter(cls).validate_python(values), folder=Path(folder))
+            index = json.loads(path.read_bytes())
+            if isinstance(index, dict) and index.get("version") != VERSION:
+                raise ValueError(f"this release reads version {VERSION}, got {index.get('version')}")
+            trace = pydantic.TypeAdapter(cls).validate_python(index)
         except (OSError, ValueError) as error:
-            problem = getattr(error, "strerror", None) or " ".join(str(error).split())[:200]
+            one_line = " ".join(str(error).split())
+            problem = getattr(error, "strerror", None) or one_line[:_ERROR_CHARACTERS_SHOWN]
             raise InputError(f"{folder} is not a trace: cannot read {path}: {problem}") from error
+        return replace(trace, folder=Path(folder))
 
     def to_dict(self) -> dict[str, object]:
+        """Return the contents of index.json, which is also what `ultra-infer trace --json` prints."""
         return dict(pydantic.TypeAdapter(Trace).dump_python(self, exclude={"folder"}, mode="json"))
 
     def array(self, name: str) -> Array:
-        """A saved tensor's values, mapped from their file."""
+        """Return the values of a saved tensor, as a read-only array that is memory-mapped from its file."""
         files = {tensor.name: tensor.file for tensor in self.tensors if tensor.file}
         if self.folder is None or name not in files:
             raise InputError(f"the trace has saved no tensor {name!r}. {suggest(name, files)}")
+        # Only the last part of the name is used, so that an index cannot point outside its folder.
         path = self.folder / Path(files[name]).name
         try:
-            return np.asarray(np.load(path, "r", allow_pickle=False))
+            return np.asarray(np.load(path, mmap_mode="r", allow_pickle=False))
         except (OSError, ValueError, EOFError) as error:
-            raise InputError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from error
-
-
-def save_tensor(folder: Path, number: int, name: str, values: Array) -> str:
-    """Returns the file's name."""
-    stem = _UNSAFE.sub("_", name).encode()[:_NAME_BYTES].decode(errors="ignore") or "unnamed"
-    np.save(folder / (file := f"{number:04d}_{stem}.npy"), storable(values))
-    return file
-
-
-def save_index(folder: Path, trace: Trace, inputs: Mapping[str, Array]) -> None:
-    write_arrays(folder / INPUTS, inputs)
-    (folder / INDEX).write_text(json.dumps(trace.to_dict(), indent=1), "utf-8")
-
-
-@contextmanager
-def replacing_trace(folder: Path) -> Iterator[Path]:
-    """Yields a scratch folder, whose files replace an earlier trace's if the block ends without an error."""
-    old = list(folder.iterdir()) if folder.is_dir() else []
-    if (
-        folder.is_file()
-        or not all(_OURS.fullmatch(path.name) for path in old)
-        or (old and not (folder / INDEX).exists())
-    ):
-        raise ConfigError(f"{folder} holds something other than a trace. Give a new or empty folder.")
-    scratch = folder / f".{uuid.uuid4().hex}"
-    scratch.mkdir(parents=True)
-    try:
-        yield scratch
-        for path in sorted(old, key=lambda path: path.name != INDEX):
-            path.unlink()
-        for path in sorted(scratch.iterdir(), key=lambda path: path.name == INDEX):
-            path.rename(folder / path.name)
-    finally:
-        shutil.rmtree(scratch)
+            problem = getattr(error, "strerror", None) or error
+            raise InputError(f"cannot read {path}: {problem}") from error

@@ -1,3 +1,5 @@
+"""Tests `diff` and `diff_traces`, on real defects and on planted ones."""
+
 import json
 import random
 
@@ -14,9 +16,10 @@ from ultra_infer.deploy.plan import make_plan
 X = {"x": np.random.default_rng(0).random((1, 1, 8, 8), np.float32)}
 
 
-def buried(folder, middle):
-    """Fifty nodes, with `middle` going from t25 to t26."""
-    steps = [f"[n{i}] t{i + 1} = {('Sinh', 'Asinh', 'Neg')[i % 3]}(t{i})" for i in range(50)]
+def save_chain_around(folder, middle):
+    """Save a chain of fifty harmless nodes, in which the text `middle` takes the step from t25 to t26."""
+    operators = ("Sinh", "Asinh", "Neg")
+    steps = [f"[n{i}] t{i + 1} = {operators[i % 3]}(t{i})" for i in range(50)]
     steps[25] = middle
     text = f"g (float[1, 1, 8, 8] x) => (float[1, 1, ?, ?] t50) {{ t0 = Identity(x) {' '.join(steps)} }}"
     return support.save(text, folder / "model.onnx", 19)
@@ -24,26 +27,28 @@ def buried(folder, middle):
 
 ANTIALIAS = """sizes = Constant<value_ints = [1, 1, 3, 3]>()
     [shrink] t26 = Resize<mode = "linear", antialias = 1>(t25, "", "", sizes)"""
+"""OpenVINO gets this Resize wrong, which shows once the defect rules are switched off."""
 
 
 def test_a_real_defect_is_found_and_saved_as_a_model_that_shows_it(tmp_path):
     np.savez(tmp_path / "x.npz", **X)
     flags = ["--backend", "openvino", "--against", "ort", "--defects", "ignore", "--json", "--output", tmp_path / "out"]
-    done = support.cli("diff", buried(tmp_path, ANTIALIAS), tmp_path / "x.npz", *flags)
+    done = support.cli("diff", save_chain_around(tmp_path, ANTIALIAS), tmp_path / "x.npz", *flags)
     report = json.loads(done.stdout)
     assert done.returncode == 1
     assert {"node": "shrink", "op_type": "Resize", "output": "t26"}.items() <= report["first_divergence"].items()
     assert [layer["verdict"] for layer in report["layers"][25:28]] == ["agrees", "causes", "inherits"]
-    small, inputs = tmp_path / "out" / "reproducer.onnx", dict(np.load(tmp_path / "out" / "inputs.npz"))
-    onnx.checker.check_model(small)
-    assert [node.op_type for node in onnx.load(small).graph.node] == ["Constant", "Resize"]
+    reproducer = tmp_path / "out" / "reproducer.onnx"
+    inputs = dict(np.load(tmp_path / "out" / "inputs.npz"))
+    onnx.checker.check_model(reproducer)
+    assert [node.op_type for node in onnx.load(reproducer).graph.node] == ["Constant", "Resize"]
     expected = np.load(tmp_path / "out" / "expected.npz")["t26"]
-    np.testing.assert_allclose(support.infer(small, "reference", inputs)[0], expected, atol=1e-5)
-    assert np.abs(support.infer(small, "openvino", inputs, defects="ignore")[0] - expected).max() > 1e-3
+    np.testing.assert_allclose(support.infer(reproducer, "reference", inputs)[0], expected, atol=1e-5)
+    assert np.abs(support.infer(reproducer, "openvino", inputs, defects="ignore")[0] - expected).max() > 1e-3
 
 
 def test_engines_that_agree_have_no_divergence(tmp_path):
-    result = debug.diff(buried(tmp_path, "t26 = Abs(t25)"), X, "ort", backend="openvino")
+    result = debug.diff(save_chain_around(tmp_path, "t26 = Abs(t25)"), X, "ort", backend="openvino")
     assert result.first_divergence is None and result.to_dict()["first_divergence"] is None
 
 
@@ -57,7 +62,7 @@ def test_a_fault_planted_in_resnet_is_named(install, monkeypatch, cat):
 
 
 def test_a_fault_that_tracing_hides_is_found(install, tmp_path):
-    model = buried(tmp_path, "[minus] m = Neg(t25)  [squash] t26 = Sigmoid(m)")
+    model = save_chain_around(tmp_path, "[minus] m = Neg(t25)  [squash] t26 = Sigmoid(m)")
     result = debug.diff(model, X, "ort", tmp_path / "out", backend=install("FusesWrongly"))
     assert (result.first_divergence.kind, result.first_divergence.nodes) == ("fusion", ("minus", "squash"))
     assert len(onnx.load(result.reproducer).graph.node) == 2
@@ -70,7 +75,7 @@ def test_the_tolerance_suits_the_precision(tmp_path):
 
 
 def test_two_saved_traces_are_compared_without_the_model(tmp_path):
-    model = buried(tmp_path, ANTIALIAS)
+    model = save_chain_around(tmp_path, ANTIALIAS)
     debug.trace(model, X, tmp_path / "there", backend="openvino", defects="ignore")
     debug.trace(model, tmp_path / "there" / "inputs.npz", tmp_path / "here", backend="ort")
     debug.trace(model, {"x": X["x"] + 1}, tmp_path / "other", backend="ort")

@@ -1,3 +1,5 @@
+"""Tests `trace`, its callbacks and filters, and the folder that it saves."""
+
 import json
 
 import numpy as np
@@ -42,13 +44,17 @@ def test_a_callback_is_asked_first_and_given_only_what_it_wants(chain):
         calls.append(f"ask {tensor.name}{tensor.shape}")
         return tensor.op_type != "Neg"
 
-    debug.trace(chain, X, ask=ask, deliver=lambda tensor, values: calls.append(values.tolist()) or False)
+    def deliver_and_stop(tensor, values):
+        calls.append(values.tolist())
+        return False
+
+    debug.trace(chain, X, ask=ask, deliver=deliver_and_stop)
     assert calls == ["ask a(2,)", "ask b(2,)", "ask y(2,)", [2, 3]]
 
 
-@pytest.mark.parametrize(("names", "found"), [("sqrt", "b"), ("ir", "ay"), (["y", "f*"], "ay")])
-def test_a_filter_takes_operators_names_and_parts_of_names(chain, names, found):
-    assert [tensor.name for tensor in debug.trace(chain, X, names=names).tensors] == list(found)
+@pytest.mark.parametrize(("names", "expected"), [("sqrt", ["b"]), ("ir", ["a", "y"]), (["y", "f*"], ["a", "y"])])
+def test_a_filter_takes_operators_names_and_parts_of_names(chain, names, expected):
+    assert [tensor.name for tensor in debug.trace(chain, X, names=names).tensors] == expected
 
 
 def test_a_filter_that_matches_nothing_is_an_error(chain):
@@ -74,9 +80,10 @@ def test_the_printed_form_has_the_edges_and_the_sum(chain, tmp_path):
 
 
 def test_a_small_budget_takes_several_passes_for_the_same_tensors(chain):
-    whole, parts = debug.trace(chain, X), debug.trace(chain, X, memory_bytes=16)
-    assert (whole.passes, parts.passes) == (1, 3)
-    assert whole.tensors == parts.tensors
+    at_once = debug.trace(chain, X)
+    in_passes = debug.trace(chain, X, memory_bytes=16)
+    assert (at_once.passes, in_passes.passes) == (1, 3)
+    assert at_once.tensors == in_passes.tensors
 
 
 def test_any_name_stays_inside_the_folder(tmp_path):
@@ -97,11 +104,9 @@ def test_bfloat16_is_saved_as_float32(tmp_path):
         "g (float[2] x) => (float[2] y) { h = Cast<to = 16>(x)  y = Cast<to = 1>(h) }", tmp_path / "m.onnx"
     )
     traced = debug.trace(model, X, tmp_path / "out")
-    assert (traced.tensors[0].dtype, traced.array("h").dtype, traced.array("h").tolist()) == (
-        "bfloat16",
-        "f4",
-        [-4, -9],
-    )
+    assert traced.tensors[0].dtype == "bfloat16"
+    assert traced.array("h").dtype == "f4"
+    assert traced.array("h").tolist() == [-4, -9]
 
 
 def test_a_trace_replaces_an_earlier_one_but_nothing_else(chain, tmp_path):
@@ -116,9 +121,13 @@ def test_a_trace_replaces_an_earlier_one_but_nothing_else(chain, tmp_path):
 
 
 def test_it_starts_from_a_photo(cat):
-    found = {}
-    debug.trace(support.RESNET, cat, names="logits", deliver=lambda tensor, values: found.update(top=values.argmax()))
-    assert found["top"] == 285
+    best_classes = []
+
+    def deliver(tensor, values):
+        best_classes.append(values.argmax())
+
+    debug.trace(support.RESNET, cat, names="logits", deliver=deliver)
+    assert best_classes[-1] == 285
 
 
 def test_a_trace_of_format_1_opens(tmp_path):
