@@ -105,6 +105,6 @@ def ratios(top, bottom):
 
 def onnx_file(source):
     from ultra_infer.deploy.description import describe
-    from ultra_infer.deploy.plan import make_plan
+    from ultra_infer.deploy.resolving import resolve
 
-    return str(make_plan(describe(source, {})).graphs["model"].model)
+    return str(resolve(describe(source, {})).graphs["model"].model)

@@ -6,14 +6,15 @@ import pytest
 
 import support
 import ultra_infer as ui
-from ultra_infer import conformance, debug, graph, nn
+from ultra_infer import conformance, debug, graph, nn, tasks
 
 NAMES = {
     ui: """AccuracyWarning Backend BackendUnavailableError Buffer Cache ConfigError Defect DeviceBuffer DeviceSupport
         FDTensor Graph
         GraphSet HostBuffer InferenceError InputError ModelError ModelFormat Probe Runtime RuntimeOption ShapeRange
         State StateSpec StateTensor Task TensorInfo UltraInferError UnsupportedError is_built_with_om
-        is_built_with_openvino is_built_with_ort is_built_with_trt load GenerationConfig Sampler""",
+        is_built_with_openvino is_built_with_ort is_built_with_trt load GenerationConfig Sampler
+        ModelTask Options Pipeline""",
     graph: """GraphBuilder Node Replacement WeightFile cached_attention computing_in convert_floats
         pruned quantised_projection expand float_precision SATURATION lacks_vnni
         inline_functions is_external is_quantised lower_opset nodes_of pack replace_nodes replacing subgraphs unpack""",
@@ -21,6 +22,7 @@ NAMES = {
         Activation AttentionCache Conv2d ConvBatchNorm DecoderInputs Embedding FusedProjection LayerNorm Linear MLP
         Projection RMSNorm RopeParameters Rotary activate attend
         DECODER DECODER_OPSET FIRST_LOGIT IMAGE_ROWS VISION WEIGHT_PRECISIONS""",
+    tasks: "Benchmark Body Conventions Item ItemReader Measurement Metric ModelSettings Plan Switch Tuning",
     conformance: "Result contract_tests family_tests run_contract run_operators",
     debug: "Diff Divergence Layer Trace TracedTensor diff diff_traces trace",
 }

@@ -41,6 +41,9 @@ if TYPE_CHECKING:
     from ultra_infer.ir.tensor import TensorInfo
     from ultra_infer.runtime.graph_set import GraphSet
     from ultra_infer.runtime.runtime import Runtime
+    from ultra_infer.tasks.model_task import ModelTask
+    from ultra_infer.tasks.options import Options
+    from ultra_infer.tasks.pipeline import Pipeline
     from ultra_infer.tasks.task import Task
 
 __all__ = [
@@ -62,6 +65,9 @@ __all__ = [
     "InputError",
     "ModelError",
     "ModelFormat",
+    "ModelTask",
+    "Options",
+    "Pipeline",
     "Probe",
     "Runtime",
     "RuntimeOption",
@@ -100,6 +106,9 @@ _MODULES = {
     "deploy.loading": "load",
     "runtime.graph_set": "GraphSet",
     "runtime.runtime": "Runtime",
+    "tasks.model_task": "ModelTask",
+    "tasks.options": "Options",
+    "tasks.pipeline": "Pipeline",
     "tasks.task": "Task",
     "generation.config": "GenerationConfig",
     "generation.sampling": "Sampler",

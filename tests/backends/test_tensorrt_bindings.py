@@ -16,7 +16,7 @@ import support
 import ultra_infer as ui
 from support.gpu import faked
 from ultra_infer.deploy.description import describe
-from ultra_infer.deploy.plan import make_plan
+from ultra_infer.deploy.resolving import resolve
 from ultra_infer_tensorrt import TensorRtBackend, engine, logger
 from ultra_infer_tensorrt.builder import ParsedNetwork
 from ultra_infer_tensorrt.profiles import OptimizationProfile, ProfileRange
@@ -114,7 +114,7 @@ def rtx(monkeypatch):
 
 
 def test_real_engines_are_built_from_resnet(rtx):
-    graph = make_plan(describe(support.RESNET, {})).graphs["model"].graph()
+    graph = resolve(describe(support.RESNET, {})).graphs["model"].graph()
     profile = OptimizationProfile({"pixel_values": ProfileRange((1, 3, 224, 224), (4, 3, 224, 224), (8, 3, 256, 256))})
     sizes = {}
     for precision in ("fp32", "fp16", "bf16"):

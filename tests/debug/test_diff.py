@@ -11,7 +11,7 @@ import support
 import ultra_infer as ui
 from ultra_infer import debug
 from ultra_infer.deploy.description import describe
-from ultra_infer.deploy.plan import make_plan
+from ultra_infer.deploy.resolving import resolve
 
 X = {"x": np.random.default_rng(0).random((1, 1, 8, 8), np.float32)}
 
@@ -53,7 +53,7 @@ def test_engines_that_agree_have_no_divergence(tmp_path):
 
 
 def test_a_fault_planted_in_resnet_is_named(install, monkeypatch, cat):
-    nodes = make_plan(describe(support.RESNET, {})).graphs["model"].graph().model.graph.node
+    nodes = resolve(describe(support.RESNET, {})).graphs["model"].graph().model.graph.node
     planted = random.Random(3).choice(nodes).name
     monkeypatch.setenv("PLANTED", planted)
     result = debug.diff(support.RESNET, cat, "ort", backend=install("Planted"))

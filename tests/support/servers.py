@@ -46,7 +46,8 @@ def start(*arguments, env=None, **more):
 
 
 @contextlib.contextmanager
-def serving(*arguments, env=None):
+def serving(*arguments, env=None, log=None):
+    """A server. Its log must have no traceback, unless the list `log` is given to receive it."""
     with start("serve", *arguments, "--port", 0, env=env, stderr=subprocess.PIPE) as process:
         try:
             said = ""
@@ -59,7 +60,11 @@ def serving(*arguments, env=None):
         finally:
             process.terminate()
             said = process.communicate(timeout=120)[1]
-        assert process.returncode == 0 and "Traceback" not in said, said
+        assert process.returncode == 0, said
+        if log is None:
+            assert "Traceback" not in said, said
+        else:
+            log.append(said)
 
 
 def eventually(condition, seconds=120):

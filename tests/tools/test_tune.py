@@ -1,6 +1,6 @@
 import json
 import shutil
-from types import SimpleNamespace
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -12,12 +12,16 @@ import support
 import ultra_infer as ui
 from support.servers import deployment
 from ultra_infer.deploy.description import describe
+from ultra_infer.deploy.resolving import resolve
 from ultra_infer.graph import GraphBuilder
+from ultra_infer.tasks import Item
 from ultra_infer.tasks.classify import Classification
 from ultra_infer.tasks.detect.task import Detections
-from ultra_infer.tools.tune import comparison as contest
-from ultra_infer.tools.tune.accuracy import GATES
-from ultra_infer.tools.tune.candidates import Choice, Engine, Template, relative_to
+from ultra_infer.tasks.generate.tuning import ScoredAnswer
+from ultra_infer.tasks.registry import find_task
+from ultra_infer.tools.tune.candidates import Configuration, GraphConfig
+from ultra_infer.tools.tune.comparison import Comparison
+from ultra_infer.tools.tune.rendering import relative_to, render
 from ultra_infer.tools.tune.tuning import tune
 
 STEPS = [{"resize": {"size": [16, 16]}}, {"normalize": {}}]
@@ -65,19 +69,19 @@ def test_a_calibrated_deployment_gives_the_same_labels_on_both_engines_wherever_
 
 def test_the_fastest_candidate_within_the_gate_wins(tmp_path, monkeypatch):
     """The clock is scripted: OpenVINO takes half the time, and bf16 half again, but bf16 cannot hold these inputs."""
-    speeds, real = {}, contest.Contest.open
+    speeds, real = {}, Comparison.start_process
 
     def opened(self, choice):
-        engine = choice.engines["model"]
+        engine = choice.graphs["model"]
         speeds[trial := real(self, choice)] = (
             1 / (1 + (engine.backend == "openvino")) / (1 + (engine.precision == "bf16"))
         )
         return trial
 
-    monkeypatch.setattr(contest.Contest, "open", opened)
-    monkeypatch.setattr(contest.Contest, "_time", lambda self, trial, count: speeds[trial])
+    monkeypatch.setattr(Comparison, "start_process", opened)
+    monkeypatch.setattr(Comparison, "_time", lambda self, trial, count: speeds[trial])
     text = "g (float[1, 2] x) => (float[1, 2] y) <float[2, 2] w = {1.001, 2, 3, 4.003}> { y = MatMul(x, w) }"
-    items = [("one", {"x": np.float32([[1.001, 0.3333]])})]
+    items = [Item({"x": np.float32([[1.001, 0.3333]])}, "one")]
     source, output = support.save(text, tmp_path / "m.onnx"), tmp_path / "tuned.yaml"
     found = tune(str(source), {"threads": 1}, lambda task: items, output, False, 600, 1e-6)
     verdicts = {row.candidate: row.verdict for row in found.candidates}
@@ -119,9 +123,11 @@ def test_a_model_folders_parts_keep_their_order_and_labels(colours, tmp_path):
     file, photos = colours
     assert support.cli("export", file, "--parts", 2, "--output", tmp_path / "cut").returncode == 0
     shutil.copytree(tmp_path / "cut", tmp_path / "copy")
-    first = Engine("openvino", calibrated=tmp_path / "copy" / "model.0.onnx")
-    values = Template(describe(tmp_path / "cut", {})).values(
-        Choice({"model.0": first, "model.1": Engine("ort")}), relative_to(tmp_path)
+    first = GraphConfig("openvino", calibrated=tmp_path / "copy" / "model.0.onnx")
+    values = render(
+        resolve(describe(tmp_path / "cut", {})),
+        Configuration({"model.0": first, "model.1": GraphConfig("ort")}),
+        relative_to(tmp_path),
     )
     with ui.load(deployment(tmp_path, "tuned", **values)) as task:
         assert (task.backend_name, task.predict(photos / "01.png").labels[0]) == ("openvino+ort", "green")
@@ -135,9 +141,8 @@ def label(index, *scores):
     return Classification([index, 9][: len(scores)], list(scores), [])
 
 
-class Text(SimpleNamespace):
-    def __str__(self):
-        return self.text
+def metric(task):
+    return find_task(task, Path()).cls.tuning.metric
 
 
 @pytest.mark.parametrize(
@@ -150,17 +155,22 @@ class Text(SimpleNamespace):
         ("detect", boxes([0, 0, 10, 10, 2]), boxes([0, 0, 10, 10, 1]), (2, 2)),
         ("detect", boxes(), boxes([0, 0, 10, 10, 1]), (1, 1)),
         ("detect", boxes([0, 0, 9, 9, 1]), boxes([0, 0, 9, 9, 1], [0, 0, 9, 9, 1]), (1, 2)),
-        ("ocr", Text(text="sitting"), Text(text="kitten"), (3, 6)),
+        ("ocr", "sitting", "kitten", (3, 6)),
         ("segment", np.array([1, 2, 3, 4]), np.array([1, 2, 3, 0]), (0.25, 1)),
         ("embed", np.array([3.0, 4]), np.array([1.0, 0]), (0.4, 1)),
         ("diffuse", np.array([0, 255]), np.array([51, 255]), (0.1, 1)),
-        ("generate", ([7], np.log([[0.25, 0.75]])), ([7], np.log([[0.5, 0.5]])), (np.log(4 / 3) / 2, 1)),
+        (
+            "generate",
+            ScoredAnswer([7], np.log([[0.25, 0.75]])),
+            ScoredAnswer([7], np.log([[0.5, 0.5]])),
+            (np.log(4 / 3) / 2, 1),
+        ),
     ],
 )
 def test_each_gate_counts_in_its_tasks_terms(task, got, expected, tally):
-    assert GATES[task].compare(got, expected) == pytest.approx(tally)
+    assert metric(task).compare(got, expected) == pytest.approx(tally)
 
 
 @pytest.mark.parametrize(("changed", "count", "error"), [(0, 10, 0), (1, 80, 0.025), (4, 200, 0.03), (16, 1000, 0.02)])
 def test_changed_labels_count_with_their_standard_error(changed, count, error):
-    assert GATES["classify"].error([(1, 1)] * changed + [(0, 1)] * (count - changed)) == pytest.approx(error)
+    assert metric("classify").error([(1, 1)] * changed + [(0, 1)] * (count - changed)) == pytest.approx(error)

@@ -26,6 +26,8 @@ class Document:
     path: Path
     values: dict[str, Any]
     lines: dict[KeyPath, int] = field(default_factory=dict)
+    spellings: dict[KeyPath, str] = field(default_factory=dict)
+    """Each scalar as it is written, for a reader who learns only later that a key holds text."""
 
     def place(self, key: KeyPath) -> str:
         """'FILE, line N' of a key, or of the nearest key above it that the file has."""
@@ -57,13 +59,14 @@ def read_yaml(path: Path, text_keys: Collection[str] = ()) -> Document:
         raise ConfigError(f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8.") from None
     if not isinstance(values, dict):
         raise ConfigError(f"{path} must hold keys and values, such as `model: model.onnx`")
-    return Document(path, values, loader.lines)
+    return Document(path, values, loader.lines, loader.spellings)
 
 
 class _Loader(yaml.SafeLoader):
     def __init__(self, data: bytes, text_keys: Collection[str]) -> None:
         super().__init__(data)
         self.lines: dict[KeyPath, int] = {}
+        self.spellings: dict[KeyPath, str] = {}
         self._text_keys = text_keys
         self._depth = self._aliases = self._values = 0
 
@@ -112,6 +115,7 @@ class _Loader(yaml.SafeLoader):
 
     def _scalar(self, node: yaml.Node, key: KeyPath) -> Any:
         kind, text = node.tag.removeprefix(_TAG), node.value
+        self.spellings[key] = text
         name = next((part for part in reversed(key) if isinstance(part, str)), None)
         if kind == "null" and not (name in self._text_keys and isinstance(key[-1], int)):
             return None

@@ -10,10 +10,9 @@ from ultra_infer.cli.console import as_text, status
 
 if TYPE_CHECKING:
     from ultra_infer.generation.results import Generation
-    from ultra_infer.tasks.generate.generator import TextGenerator
 
 
-def answer(model: "TextGenerator", prompt: Any, show: bool = True) -> "Generation":
+def answer(model: Any, prompt: Any, show: bool = True) -> "Generation":
     """Ctrl-C ends the answer at its next token. A second one interrupts as usual."""
     stream, started = model.stream(prompt), False
 
@@ -30,7 +29,7 @@ def answer(model: "TextGenerator", prompt: Any, show: bool = True) -> "Generatio
 
     before = signal.signal(signal.SIGINT, interrupt)
     try:
-        result = stream.finish(write if show else None)
+        result: Generation = stream.finish(write if show else None)
     finally:
         signal.signal(signal.SIGINT, before)
     if show:

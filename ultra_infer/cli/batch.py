@@ -25,6 +25,7 @@ def batch(
     backend_option: flags.BackendOption = None,
     option: flags.Option = None,
     no_rebuild: flags.NoRebuild = False,
+    trust_code: flags.TrustCode = False,
     as_json: flags.Json = False,
 ) -> None:
     """Run a model on many inputs. After an interruption, the same command goes on where it stopped."""
@@ -33,7 +34,9 @@ def batch(
     if workers and ray is None:
         raise ConfigError("--workers needs --ray. To run them on this machine, add --ray local.")
     start = time.perf_counter()
-    given = flags.overrides(source, backend, device, precision, threads, backend_option, option, no_rebuild)
+    given = flags.overrides(
+        source, backend, device, precision, threads, backend_option, option, no_rebuild, trust_code=trust_code
+    )
     summary = run_job(flags.or_fastest(source, given), inputs, output, ray, workers)
     if as_json:
         say_json(asdict(summary))

@@ -1,6 +1,5 @@
 """`ultra-infer bench`."""
 
-from dataclasses import asdict
 from typing import Annotated, Any
 
 import typer
@@ -32,21 +31,16 @@ def bench(
     threads: flags.Threads = None,
     backend_option: flags.BackendOption = None,
     option: flags.Option = None,
+    trust_code: flags.TrustCode = False,
     as_json: flags.Json = False,
 ) -> None:
     """Measure latency, throughput, memory and error for each backend and precision."""
-    from ultra_infer.cli.items import read_items
-    from ultra_infer.deploy.description import describe
-    from ultra_infer.deploy.plan import make_plan
-    from ultra_infer.tasks.generate.benchmark import bench_text
+    from ultra_infer.cli.inputs import read_items
     from ultra_infer.tools.bench import bench as measure
 
-    given = flags.overrides(source, backend, device, precision, threads, backend_option, option)
-    read = (lambda takes: read_items(takes, [sample])[0].value) if sample else None
-    if make_plan(describe(source, given)).task == "generate":
-        rows = [asdict(row) for row in bench_text(source, given, read and read("prompt"), seconds)]
-    else:
-        rows = [asdict(row) for row in measure(source, given, read, seconds)]
+    given = flags.overrides(source, backend, device, precision, threads, backend_option, option, trust_code=trust_code)
+    read_sample = (lambda reader: read_items(reader, [sample])[0].value) if sample else None
+    rows = measure(source, given, read_sample, seconds)
     if as_json:
         say_json(rows)
     else:

@@ -25,15 +25,18 @@ def chat(
     backend_option: flags.BackendOption = None,
     option: flags.Option = None,
     no_rebuild: flags.NoRebuild = False,
+    trust_code: flags.TrustCode = False,
 ) -> None:
     """Talk with a language model. Ctrl-C cuts an answer short."""
     from ultra_infer.cli.answers import answer
-    from ultra_infer.deploy.loading import open_task
-    from ultra_infer.tasks.generate.generator import TextGenerator
+    from ultra_infer.deploy.loading import load_description
 
-    given = flags.overrides(source, backend, device, precision, threads, backend_option, option, no_rebuild)
-    with open_task(flags.or_fastest(source, given)) as model:
-        if not isinstance(model, TextGenerator):
+    given = flags.overrides(
+        source, backend, device, precision, threads, backend_option, option, no_rebuild, trust_code=trust_code
+    )
+    model: Any = load_description(flags.or_fastest(source, given))
+    with model:
+        if model.api != "chat":
             raise ConfigError(f"chat needs a language model, and {source} is for the task {model.task}")
         model.load()
         status(_HELP)
@@ -46,7 +49,7 @@ def chat(
             elif line.startswith("/image "):
                 picture = Path(line.removeprefix("/image ").strip().strip("'\"")).expanduser()
                 try:
-                    model._shared.prompter.of_chat([picture])
+                    model.check_image(picture)
                     pictures.append(picture)
                 except InputError as error:
                     complain(error)

@@ -29,6 +29,7 @@ def diff(
     threads: flags.Threads = None,
     backend_option: flags.BackendOption = None,
     defects: flags.Defects = None,
+    trust_code: flags.TrustCode = False,
     as_json: flags.Json = False,
 ) -> None:
     """Find the node where --backend first goes wrong, or compare two saved traces."""
@@ -45,7 +46,9 @@ def diff(
     elif item is None:
         raise ConfigError("diff needs an INPUT to run the model on")
     else:
-        given = flags.overrides(source, backend, device, precision, threads, backend_option, defects=defects)
+        given = flags.overrides(
+            source, backend, device, precision, threads, backend_option, defects=defects, trust_code=trust_code
+        )
         given |= {"tolerance": tolerance, "memory_bytes": int(memory * 2**20), "graph": graph}
         result = debug.diff(source, item, against or "reference", output, **given)
     if as_json:

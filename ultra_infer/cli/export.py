@@ -20,16 +20,19 @@ def export(
     threads: flags.Threads = None,
     backend_option: flags.BackendOption = None,
     option: flags.Option = None,
+    trust_code: flags.TrustCode = False,
     as_json: flags.Json = False,
 ) -> None:
     """Write a model folder, with its deploy.yaml, that runs offline on another machine."""
     from ultra_infer.deploy.description import describe
     from ultra_infer.tools.export import export as write
 
-    given = flags.overrides(source, backend, device, precision, threads, backend_option, option)
+    given = flags.overrides(source, backend, device, precision, threads, backend_option, option, trust_code=trust_code)
     files = write(describe(source, given), output, parts, graph)
     sizes = {
-        path.name: sum(f.stat().st_size for f in path.parent.iterdir() if f.name in (path.name, f"{path.name}.data"))
+        path.relative_to(output.absolute()).as_posix(): sum(
+            f.stat().st_size for f in path.parent.iterdir() if f.name in (path.name, f"{path.name}.data")
+        )
         for path in files
     }
     if as_json:

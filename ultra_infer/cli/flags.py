@@ -24,6 +24,9 @@ BackendOption = Annotated[
 ]
 Option = Annotated[list[str] | None, typer.Option("--option", metavar="KEY=VALUE", help="A setting of the task.")]
 NoRebuild = Annotated[bool, typer.Option("--no-rebuild", help="Fail on whatever `prepare` has not cached.")]
+TrustCode = Annotated[
+    bool, typer.Option("--trust-code", help="Run the Python code that a model folder's own deploy.yaml names.")
+]
 Defects = Annotated[str | None, typer.Option("--defects", help="apply, or ignore: the rules for known defects.")]
 Memory = Annotated[
     float, typer.Option("--memory", metavar="MIB", min=0.001, max=2**24, help="The budget for tensors held at once.")
@@ -42,11 +45,15 @@ def overrides(
     options: list[str] | None = None,
     no_rebuild: bool = False,
     defects: str | None = None,
+    *,
+    trust_code: bool,
 ) -> dict[str, Any]:
     from ultra_infer.deploy.description import describe
 
     given = {"backend": backend, "device": device, "precision": precision, "threads": threads, "defects": defects}
     found: dict[str, Any] = {key: value for key, value in given.items() if value is not None}
+    if trust_code:
+        found["trust_code"] = True
     if backend_options:
         found["backend_options"] = by_backend(backend_options, describe(source, found).settings.backend)
     if options:

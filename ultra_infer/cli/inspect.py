@@ -14,23 +14,26 @@ def inspect(
     precision: flags.Precision = None,
     threads: flags.Threads = None,
     backend_option: flags.BackendOption = None,
+    trust_code: flags.TrustCode = False,
     as_json: flags.Json = False,
 ) -> None:
     """Show a model's inputs, outputs, size and operators, and each backend's objections."""
     from ultra_infer.deploy.description import describe
-    from ultra_infer.deploy.plan import make_plan
+    from ultra_infer.deploy.resolving import resolve
     from ultra_infer.tools.inspection import inspect_graph
 
-    description = describe(source, flags.overrides(source, backend, device, precision, threads, backend_option))
-    plan = make_plan(description)
-    with description.blaming():
-        reports = {role: inspect_graph(option, backend) for role, option in plan.graphs.items()}
+    description = describe(
+        source, flags.overrides(source, backend, device, precision, threads, backend_option, trust_code=trust_code)
+    )
+    deployment = resolve(description)
+    with description.origin.blaming():
+        reports = {role: inspect_graph(option, backend) for role, option in deployment.all_graphs().items()}
     if as_json:
         graphs = {role: report.to_dict() for role, report in reports.items()}
         only = next(iter(graphs.values())) if len(graphs) == 1 else {}
-        say_json({"name": description.name, "task": plan.task, **only, "graphs": graphs})
+        say_json({"name": description.name, "task": deployment.task.name, **only, "graphs": graphs})
         return
-    say(f"{description.name}: {plan.task}")
+    say(f"{description.name}: {deployment.task.name}")
     for role, report in reports.items():
         say(f"\n{role}: {report.path}")
         say(f"  size: {report.size_bytes / 1e6:,.1f} MB" + (f", opset {report.opset}" if report.opset else ""))

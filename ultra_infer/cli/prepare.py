@@ -12,23 +12,27 @@ def prepare(
     precision: flags.Precision = None,
     threads: flags.Threads = None,
     backend_option: flags.BackendOption = None,
+    trust_code: flags.TrustCode = False,
     as_json: flags.Json = False,
 ) -> None:
     """Download, convert, choose and compile ahead of time, so that a start needs no network and writes nothing."""
     from ultra_infer.base.cache import Cache
     from ultra_infer.deploy.description import describe
     from ultra_infer.deploy.loading import open_task
+    from ultra_infer.deploy.resolving import resolve
 
     cache = Cache()
     if not cache.writable:
         raise ConfigError(f"the cache at {cache.root} cannot be written. Set ULTRA_INFER_CACHE to another folder.")
-    given = flags.overrides(source, backend, device, precision, threads, backend_option) | {"rebuild": True}
+    given = flags.overrides(source, backend, device, precision, threads, backend_option, trust_code=trust_code) | {
+        "rebuild": True
+    }
     # Where no backend is named, the library takes the ranked order and `run` the fastest: both must start.
     descriptions = [describe(source, given)]
     if not descriptions[0].settings.backend:
         descriptions.append(flags.or_fastest(source, given))
     for description in descriptions:
-        with open_task(description, refresh=description is descriptions[0]) as task:
+        with open_task(resolve(description, refresh=description is descriptions[0])) as task:
             task.warm_up()
             report = {"name": description.name, "backend": task.backend_name, "precision": task.precision}
     if as_json:

@@ -27,6 +27,7 @@ def serve(
     threads: flags.Threads = None,
     backend_option: flags.BackendOption = None,
     no_rebuild: flags.NoRebuild = False,
+    trust_code: flags.TrustCode = False,
 ) -> None:
     """Serve models over HTTP, in the Open Inference Protocol and OpenAI's API."""
     from ultra_infer.deploy.description import describe
@@ -36,7 +37,12 @@ def serve(
     require("serve", "starlette", "uvicorn", "prometheus_client")
     key = checked_key(os.environ.get(API_KEY_VARIABLE) if api_key is None else api_key)
     descriptions = [
-        describe(one, flags.overrides(one, backend, device, precision, threads, backend_option, None, no_rebuild))
+        describe(
+            one,
+            flags.overrides(
+                one, backend, device, precision, threads, backend_option, None, no_rebuild, trust_code=trust_code
+            ),
+        )
         for one in configs
     ]
     if key is None and host not in _LOOPBACK:

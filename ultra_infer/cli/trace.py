@@ -29,6 +29,7 @@ def trace(
     threads: flags.Threads = None,
     backend_option: flags.BackendOption = None,
     defects: flags.Defects = None,
+    trust_code: flags.TrustCode = False,
     as_json: flags.Json = False,
 ) -> None:
     """Save or print a model's intermediate tensors."""
@@ -44,7 +45,9 @@ def trace(
         stop_on_nan=stop_on_nan,
         memory_bytes=int(memory * 2**20),
         graph=graph,
-        **flags.overrides(source, backend, device, precision, threads, backend_option, defects=defects),
+        **flags.overrides(
+            source, backend, device, precision, threads, backend_option, defects=defects, trust_code=trust_code
+        ),
     )
     if as_json:
         say_json(result.to_dict())

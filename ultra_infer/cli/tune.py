@@ -1,23 +1,19 @@
 """`ultra-infer tune`."""
 
-import itertools
-import os
 from dataclasses import asdict
 from enum import StrEnum
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ultra_infer.base.errors import ConfigError, InputError
+from ultra_infer.base.errors import ConfigError
 from ultra_infer.cli import flags
 from ultra_infer.cli.console import complain, say, say_json, say_table, status
 
 if TYPE_CHECKING:
-    from ultra_infer.tools.tune.comparison import Row
-
-_MOST_ROWS = 10_000
+    from ultra_infer.tools.tune.comparison import Verdict
 
 
 class Goal(StrEnum):
@@ -41,15 +37,19 @@ def tune(
     threads: flags.Threads = None,
     backend_option: flags.BackendOption = None,
     option: flags.Option = None,
+    trust_code: flags.TrustCode = False,
     as_json: flags.Json = False,
 ) -> None:
     """Write the fastest deployment whose answers on your inputs stay within an error budget."""
+    from ultra_infer.cli.inputs import read_samples
     from ultra_infer.tools.tune.tuning import tune as search
 
     if not seconds >= 0 or not (max_error or 0) >= 0:
         raise ConfigError("--seconds and --max-error are numbers from 0")
-    given = flags.overrides(source, backend, device, precision, threads, backend_option, option)
-    found = search(source, given, partial(_items, inputs or []), output, goal == Goal.throughput, seconds, max_error)
+    given = flags.overrides(source, backend, device, precision, threads, backend_option, option, trust_code=trust_code)
+    found = search(
+        source, given, partial(read_samples, inputs or []), output, goal == Goal.throughput, seconds, max_error
+    )
     if as_json:
         say_json({"output": output if found.chosen else None, **asdict(found)})
     else:
@@ -66,34 +66,8 @@ def tune(
     status(f"Wrote {output}: {found.chosen.candidate}, {found.chosen.speedup:.2f} times as fast as the reference")
 
 
-def _cells(row: "Row") -> list[str]:
+def _cells(row: "Verdict") -> list[str]:
     if row.quartiles is None or row.peak_memory_bytes is None:
         return [row.candidate, *[""] * 5, row.verdict]
     times = [f"{row.speedup:.2f}x", f"{row.milliseconds:.4g}", "{:.4g}-{:.4g}".format(*row.quartiles)]
     return [row.candidate, *times, f"{row.peak_memory_bytes / 1e6:,.0f}", f"{row.error:.2g}", row.verdict]
-
-
-def _items(arguments: list[str], task: str) -> list[tuple[str, Any]]:
-    """Unlike in `run`, each text is a prompt of its own. A language model is asked to describe an image."""
-    from ultra_infer.cli.items import read_items
-    from ultra_infer.media.image import SUFFIXES
-    from ultra_infer.tools.batch.rows import ROWS_SUFFIXES, base_of, item_of, read_rows
-
-    takes = {"tensor": "arrays", "chain": "arrays", "embed": "text", "diffuse": "text", "generate": "prompt"}
-    found: list[tuple[str, Any]] = []
-    for text in arguments:
-        if text.lower().endswith(ROWS_SUFFIXES) and (" " not in text or _exists(text)):
-            for row in itertools.islice(read_rows(Path(text), task), _MOST_ROWS):
-                try:
-                    found.append((row.key, item_of(row, takes.get(task, "image"), base_of(Path(text)))))
-                except InputError as error:
-                    raise InputError(f"{text}, row {row.key}: {error}") from None
-        elif task == "generate" and _exists(text) and (Path(text).is_dir() or text.lower().endswith(SUFFIXES)):
-            found += [(one.name, [one.value, "Describe this picture."]) for one in read_items("image", [text])]
-        else:
-            found += [(one.name, one.value) for one in read_items(takes.get(task, "image"), [text])]
-    return found or [("", None)] * (task == "diffuse")
-
-
-def _exists(text: str) -> bool:
-    return os.path.exists(text)  # noqa: PTH110 - It takes a text that is too long to be a name.

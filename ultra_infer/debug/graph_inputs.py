@@ -6,29 +6,41 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ultra_infer.base.errors import AccuracyWarning, ConfigError, InputError, suggest
+from ultra_infer.base.errors import AccuracyWarning, InputError
 from ultra_infer.contract.option import RuntimeOption
 from ultra_infer.deploy.description import describe
-from ultra_infer.deploy.loading import load
-from ultra_infer.deploy.plan import make_plan
+from ultra_infer.deploy.loading import open_task
+from ultra_infer.deploy.resolving import resolve
 from ultra_infer.ir.arrays import read_arrays
+from ultra_infer.tasks.items import ItemReader
 
 
 def find_graph(
     source: str | os.PathLike[str], item: Any, role: str | None, overrides: Mapping[str, Any]
 ) -> tuple[RuntimeOption, Mapping[str, Any]]:
-    """A graph's option, and what the task gives it for `item`. Arrays, or an .npz file, are given to it as they are."""
-    plan = make_plan(describe(source, overrides))
-    role = role or next(iter(plan.graphs))
-    if role not in plan.graphs:
-        raise ConfigError(f"there is no graph {role!r}. {suggest(role, plan.graphs)}")
-    is_path = isinstance(item, str | os.PathLike)
-    if is_path and (plan.task in ("tensor", "chain") or os.fspath(item).lower().endswith(".npz")):
-        item = read_arrays(Path(item))
-    if not isinstance(item, Mapping):
-        with warnings.catch_warnings(action="ignore", category=AccuracyWarning), load(source, **overrides) as task:
-            given = task.graph_inputs(item)
-        if role not in given:
-            raise InputError(f"this input never reaches the graph {role!r}")
-        item = given[role]
-    return plan.graphs[role], item
+    """Return a graph's option, and the inputs that the task first gives it for `item`. The default is the first graph.
+
+    Arrays, or an .npz file, go to the graph as they are, unless they are what the task itself takes.
+    """
+    deployment = resolve(describe(source, overrides))
+    graphs = deployment.all_graphs()
+    role = deployment.find_role(role) if role else next(iter(graphs))
+    reader = deployment.task.cls.item_reader()
+
+    if _is_foreign_npz(item, reader):
+        return graphs[role], read_arrays(Path(item))
+    if isinstance(item, str | os.PathLike):
+        item = reader.from_argument(os.fspath(item)) if isinstance(item, str) else reader.from_file(Path(item))
+    if isinstance(item, Mapping) and not reader.mapping_is_item:
+        return graphs[role], item
+
+    with warnings.catch_warnings(action="ignore", category=AccuracyWarning), open_task(deployment) as task:
+        inputs = task.graph_inputs(item)
+    if role not in inputs:
+        raise InputError(f"this input never reaches the graph {role!r}")
+    return graphs[role], inputs[role]
+
+
+def _is_foreign_npz(item: Any, reader: ItemReader) -> bool:
+    is_npz = isinstance(item, str | os.PathLike) and os.fspath(item).lower().endswith(".npz")
+    return is_npz and ".npz" not in reader.suffixes

@@ -1,92 +1,181 @@
-"""A deployment as the user described it: a file, overrides, or both, checked."""
+"""The first stage of loading: a deployment as the user described it, in a file, by overrides, or both."""
 
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from ultra_infer.base.errors import ConfigError, UltraInferError
 from ultra_infer.base.settings import KeyPath, SettingError, parse_settings
 from ultra_infer.base.yaml_file import Document, read_yaml
-from ultra_infer.deploy.schema import TEXT_KEYS, Deployment
-from ultra_infer.media.image import SUFFIXES
+from ultra_infer.deploy.schema import TEXT_KEYS, DeploymentSettings
+from ultra_infer.media import image
+from ultra_infer.sources.locating import YAML_SUFFIXES
 
 FOLDER_FILE = "deploy.yaml"
-_MERGED = ("options", "backend_options", "graphs", "shapes", "prefetch", "serve")
+"""The deployment file that a model folder may have."""
+
+_MERGED_KEYS = ("options", "backend_options", "graphs", "shapes", "prefetch", "serve", "uses")
 """An override of one of these changes the keys that it names, and keeps the file's others."""
 
 
 @dataclass(frozen=True)
-class Description:
-    settings: Deployment
-    document: Document | None
-    overrides: Mapping[str, Any]
+class Origin:
+    """Where a deployment's keys came from. That decides their line, what their paths mean, and if they are trusted."""
+
+    document: Document | None = None
+    overrides: Mapping[str, Any] = field(default_factory=dict)
     directory: Path = field(default_factory=Path.cwd)
-    """The working folder at the time, so that it means the same in another process."""
+    """What the overrides' paths are relative to. It is stored so that they mean the same in another process."""
+    section: KeyPath = ()
+    """Where the deployment stands in the document, if it is written in place under `uses`."""
+    trusts_document: bool = True
+    """False for a file that the user did not name, such as one that was found in a model folder."""
+    trusts_overrides: bool = True
+    """False where the overrides are the keys of such a file."""
+
+    @property
+    def file(self) -> Path | None:
+        return self.directory / self.document.path if self.document else None
+
+    @property
+    def file_values(self) -> Mapping[str, Any]:
+        """The keys that the document gives this deployment."""
+        values: Mapping[str, Any] = self.document.values if self.document else {}
+        for key in self.section if self.document else ():
+            values = values[str(key)]
+        return values
+
+    def is_in_file(self, key: KeyPath) -> bool:
+        """Tell whether a key's value is the document's, and not an override's."""
+        return self.document is not None and not _has_key(self.overrides, key)
+
+    def base(self, *key: str | int) -> Path:
+        """Return what a path under a key is relative to: the file's folder, or for an override the working one."""
+        return self.file.parent if self.file and self.is_in_file(key) else self.directory
+
+    def trusts(self, *key: str | int) -> bool:
+        """Tell whether the user gave this key's value, so that it may name code."""
+        return self.trusts_document if self.is_in_file(key) else self.trusts_overrides
+
+    @contextmanager
+    def blaming(self, *key: str | int) -> Iterator[None]:
+        """Add the file and the line to an error in a setting. Any other error is put down to `key`."""
+        try:
+            yield
+        except SettingError as error:
+            message = str(SettingError((*self.section, *error.key), error.problem))
+            raise ConfigError(self._with_place(error.key, message)) from None
+        except UltraInferError as error:
+            if not self.section and not (key and self.is_in_file(key)):
+                raise
+            message = str(SettingError((*self.section, *key), str(error)))
+            raise type(error)(self._with_place(key, message)) from error
+
+    def _with_place(self, key: KeyPath, message: str) -> str:
+        if self.document is None or not self.is_in_file(key):
+            return message
+        # A graph's setting may stand at the top, or under its role.
+        under_roles = [("graphs", role, *key) for role in _keys_of(self.file_values.get("graphs"))]
+        candidates = [(*self.section, *candidate) for candidate in (key, *under_roles)]
+        written = next((candidate for candidate in candidates if candidate in self.document.lines), candidates[0])
+        return f"{self.document.place(written)}: {message}"
+
+
+@dataclass(frozen=True)
+class Description:
+    """A deployment's checked settings. Nothing has been downloaded or imported for it yet."""
+
+    settings: DeploymentSettings
+    origin: Origin
+    values: Mapping[str, Any]
+    """The settings as they were given, before they were checked."""
 
     @property
     def name(self) -> str:
+        """What the server calls it: its `name`, or else that of its file or its model."""
         if self.settings.name:
             return self.settings.name
-        if self.document:
-            path = self.document.path.absolute()
-            return path.parent.name if path.name == FOLDER_FILE else path.stem
+        file = self.origin.file
+        if file:
+            return file.parent.name if file.name == FOLDER_FILE else file.stem
         model = Path(str(self.settings.model))
         return model.stem if model.is_file() else model.absolute().name
 
-    def base(self, *key: str) -> Path:
-        """What a path under `key` is relative to: the file's folder, or for an override the working one."""
-        from_file = self.document and not _has(self.overrides, key)
-        return self.directory / self.document.path.parent if self.document and from_file else self.directory
-
-    def path(self, key: str) -> Path:
-        """The file that a top-level key names."""
-        return self.base(key) / Path(getattr(self.settings, key)).expanduser()
-
     @property
     def home(self) -> Path | None:
-        """The model folder whose own deployment file this is."""
-        own = self.document and self.document.path.name == FOLDER_FILE
-        return (self.directory / self.document.path).parent if self.document and own else None
+        """The model folder whose own deployment file this is, if it is one."""
+        file = self.origin.file
+        if file is None or file.name != FOLDER_FILE or self.origin.section:
+            return None
+        return file.parent
 
-    @contextmanager
-    def blaming(self, *key: str) -> Iterator[None]:
-        """Adds the file and the line to an error in a setting. Other errors are put down to `key`, if given."""
-        with _placing(self.document, self.overrides, key):
-            yield
+    def path(self, key: str) -> Path:
+        """Return the file that a top-level key names."""
+        return self.origin.base(key) / Path(getattr(self.settings, key)).expanduser()
+
+    def with_settings(self, **changes: Any) -> Self:
+        """Return a copy with other values for some keys. They are not checked."""
+        return replace(self, settings=self.settings.model_copy(update=changes), values={**self.values, **changes})
 
 
 def describe(source: str | os.PathLike[str], overrides: Mapping[str, Any]) -> Description:
+    """Read and check a YAML file, a hub id, a folder or a model file. `overrides` win over the file's keys."""
     if not isinstance(source, str | os.PathLike) or not os.fspath(source):
         raise ConfigError(f"load takes a YAML file, a hub id, a folder or a model file, got {source!r:.60}")
-    path, document = Path(source).expanduser(), None
-    if path.suffix.lower() in SUFFIXES and path.is_file():
+    return describe_source(source, Origin(overrides=overrides))
+
+
+def describe_source(
+    source: str | os.PathLike[str], origin: Origin, defaults: Mapping[str, Any] | None = None
+) -> Description:
+    """Describe a source, given an origin that has no document yet. `defaults` are for keys that nothing else sets."""
+    path = Path(source).expanduser()
+    if path.suffix.lower() in image.SUFFIXES and path.is_file():
         raise ConfigError(f"{source} is a picture. The model comes first, and its inputs after it.")
-    if path.suffix.lower() in (".yaml", ".yml"):
-        document = read_yaml(path, TEXT_KEYS)
-    elif (path / FOLDER_FILE).is_file():
+
+    if path.suffix.lower() in YAML_SUFFIXES:
+        return describe_origin(replace(origin, document=read_yaml(path, TEXT_KEYS)), defaults)
+    if (path / FOLDER_FILE).is_file():
         document = read_yaml(path / FOLDER_FILE, TEXT_KEYS)
-    values: dict[str, Any] = dict(document.values) if document else {"model": os.fspath(source)}
-    for key, value in overrides.items():
-        values[key] = _merge(values.get(key), value) if key in _MERGED else value
+        return describe_origin(replace(origin, document=document, trusts_document=False), defaults)
+    return describe_origin(origin, {**(defaults or {}), "model": os.fspath(source)})
+
+
+def describe_origin(origin: Origin, defaults: Mapping[str, Any] | None = None) -> Description:
+    """Merge an origin's overrides over its file's keys, and those over `defaults`, and check the result."""
+    values = _without_self_trust(origin.file_values, origin.trusts_document)
+    for key, value in _without_self_trust(origin.overrides, origin.trusts_overrides).items():
+        values[key] = merge(values.get(key), value) if key in _MERGED_KEYS else value
+
     # A key with nothing after it is as good as absent, but a misspelt one is still reported.
-    given = {key: value for key, value in values.items() if value is not None or key not in Deployment.model_fields}
-    with _placing(document, overrides, ()):
-        settings = parse_settings(Deployment, given)
+    known = DeploymentSettings.model_fields
+    values = {key: value for key, value in values.items() if value is not None or key not in known}
+
+    with origin.blaming():
+        settings = parse_settings(DeploymentSettings, merge(defaults or {}, values))
         if settings.hpi_config:
-            settings = parse_settings(Deployment, settings.hpi_config.as_settings() | given)
-        return Description(settings, document, overrides)
+            values = settings.hpi_config.as_settings() | values
+            settings = parse_settings(DeploymentSettings, merge(defaults or {}, values))
+    return Description(settings, origin, merge(defaults or {}, values))
 
 
-def _merge(old: object, new: object) -> object:
+def merge(old: Any, new: Any) -> Any:
+    """Return `new`, with the keys of `old` that it lacks at every level where both are mappings."""
     if isinstance(old, Mapping) and isinstance(new, Mapping):
-        return {**old, **{key: _merge(old.get(key), value) for key, value in new.items()}}
+        return {**old, **{key: merge(old.get(key), value) for key, value in new.items()}}
     return new
 
 
-def _has(values: Any, key: KeyPath) -> bool:
+def _without_self_trust(values: Mapping[str, Any], is_trusted: bool) -> dict[str, Any]:
+    """Return a copy of some keys. A file that is not trusted cannot grant itself `trust_code`."""
+    return {key: value for key, value in values.items() if is_trusted or key != "trust_code"}
+
+
+def _has_key(values: Any, key: KeyPath) -> bool:
+    """Tell whether nested mappings have a key, or a value above it that replaces all below."""
     for part in key:
         if not isinstance(values, Mapping):
             return True
@@ -96,18 +185,5 @@ def _has(values: Any, key: KeyPath) -> bool:
     return bool(key)
 
 
-@contextmanager
-def _placing(document: Document | None, overrides: Mapping[str, Any], key: KeyPath) -> Iterator[None]:
-    try:
-        yield
-    except SettingError as error:
-        if document is None or _has(overrides, error.key):
-            raise ConfigError(str(error)) from None
-        # A graph's setting may stand under its role, or at the top.
-        places = [(*k[:2], *error.key) for k in document.lines if k[0] == "graphs" and len(k) == 2]
-        place = next((k for k in (error.key, *places) if k in document.lines), error.key)
-        raise ConfigError(f"{document.place(place)}: {error}") from None
-    except UltraInferError as error:
-        if document is None or not key or _has(overrides, key):
-            raise
-        raise type(error)(f"{document.place(key)}: {'.'.join(map(str, key))}: {error}") from error
+def _keys_of(value: object) -> list[str]:
+    return list(value) if isinstance(value, Mapping) else []

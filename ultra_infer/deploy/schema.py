@@ -2,52 +2,90 @@
 
 import json
 import os
+import re
+from collections.abc import Mapping
 from typing import Annotated, Any, Self
 
 import pydantic
 from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, WithJsonSchema
 
 from ultra_infer.base.errors import choose
+from ultra_infer.base.importing import names_code
 from ultra_infer.base.settings import StrictModel
 from ultra_infer.compat.aliases import BACKEND_ALIASES
 from ultra_infer.contract import option
 from ultra_infer.contract.registry import canonical, names
 from ultra_infer.deploy.serve_settings import ServeSettings
+from ultra_infer.deploy.step_schema import ListedStep
 from ultra_infer.ir.shapes import ShapeRange
-from ultra_infer.media.steps import Step
 from ultra_infer.runtime.residency import RESIDENCIES, Prefetch
 from ultra_infer.runtime.signature import Expected
 from ultra_infer.sources.paddlex import HpiConfig
+from ultra_infer.tasks.registry import INSTALLED_TASKS, installed_name
 
 VERSION = 1
-TASKS = ("tensor", "chain", "classify", "detect", "segment", "ocr", "embed", "generate", "diffuse")
-TEXT_KEYS = (
-    "name",
-    "model",
-    "revision",
-    "labels",
-    "sha256",
-    "inputs",
-    "outputs",
-    "dumps",
-    "host_tensors",
-    "prefix",
-    "negative_prompt",
-    "stop",
-)
-"""Their values are text even where they look like a number."""
+TEXT_KEYS = ("name", "model", "revision", "labels", "sha256", "inputs", "outputs", "dumps", "host_tensors")
+"""Their values are text even where they look like a number. A task's `Options` say the same of its own keys."""
 
 
-def _any_case(*words: str, then: str = "") -> WithJsonSchema:
-    """Editors offer the words, and accept them in any letter case."""
-    spelt = "|".join("".join(f"[{c}{c.upper()}]" if c.isalpha() else c for c in word) for word in words)
-    return WithJsonSchema({"type": "string", "pattern": f"^({spelt}){then}$", "examples": list(words)})
+def _choice_schema(*words: str, suffix: str = "") -> WithJsonSchema:
+    """Return a schema with which editors offer these words, and accept them in any letter case."""
+    alternatives = "|".join(map(_any_case_pattern, words))
+    return WithJsonSchema({"type": "string", "pattern": f"^({alternatives}){suffix}$", "examples": list(words)})
+
+
+def _any_case_pattern(word: str) -> str:
+    return "".join(f"[{letter}{letter.upper()}]" if letter.isalpha() else letter for letter in word)
 
 
 def _check_version(version: int) -> int:
     if version != VERSION:
         raise ValueError(f"this release reads version {VERSION}, got {version}. A later one needs a newer ultra-infer.")
     return version
+
+
+def _path_as_text(value: object) -> object:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _parse_residency(value: str) -> str:
+    return choose("residency", value, RESIDENCIES)
+
+
+def _parse_task(value: object) -> str | type:
+    """Check an installed task's name. Code is only imported later, once it is known to be trusted."""
+    if isinstance(value, type):
+        return value
+    if not isinstance(value, str):
+        raise ValueError(f"a task is a name, file.py:Class, or the class itself; got {value!r:.60}")
+    return value.strip() if names_code(value) else installed_name(value)
+
+
+def _parse_use(value: object) -> str | dict[str, Any]:
+    """Check only the form. A deployment that is written in place is checked as a deployment of its own."""
+    value = _path_as_text(value)
+    if isinstance(value, Mapping):
+        return dict(value)
+    if not isinstance(value, str) or not value:
+        raise ValueError(
+            f"give a YAML file, a hub id, a folder, a model file or a deployment's keys; got {value!r:.60}"
+        )
+    return value
+
+
+def _check_use_names(uses: dict[str, Any]) -> dict[str, Any]:
+    for name in uses:
+        if not re.fullmatch(r"\w[\w-]*", name):
+            raise ValueError(f"a name here is made of letters, digits, _ and -; got {name!r:.60}")
+    return uses
+
+
+def _offer_backends(schema: dict[str, Any]) -> None:
+    schema["examples"] = [option.FASTEST, *sorted({*names(), *BACKEND_ALIASES.values()})]
+
+
+def _offer_tasks(schema: dict[str, Any]) -> None:
+    schema["examples"] = INSTALLED_TASKS.names()
 
 
 _SHAPE = {"type": "array", "items": {"type": "integer", "minimum": 0}}
@@ -62,9 +100,14 @@ Shapes = Annotated[
     PlainValidator(ShapeRange.parse),
     WithJsonSchema({"anyOf": [_RANGE, _SHAPE, {"type": "array", "items": _SHAPE, "minItems": 3, "maxItems": 3}]}),
 ]
-PathText = Annotated[
-    str, Field(min_length=1), BeforeValidator(lambda v: os.fspath(v) if isinstance(v, os.PathLike) else v)
-]
+PathText = Annotated[str, Field(min_length=1), BeforeValidator(_path_as_text)]
+Backend = Annotated[str, AfterValidator(option.parse_backend)]
+Device = Annotated[str, AfterValidator(option.parse_device), _choice_schema(*option.DEVICES, suffix="(:[0-9]+)?")]
+Precision = Annotated[str, AfterValidator(option.parse_precision), _choice_schema(*option.PRECISIONS)]
+Defects = Annotated[str, AfterValidator(option.parse_defects), _choice_schema("apply", "ignore")]
+Residency = Annotated[str, AfterValidator(_parse_residency), _choice_schema(*RESIDENCIES)]
+TaskReference = Annotated[Any, PlainValidator(_parse_task), WithJsonSchema({"type": "string"})]
+Use = Annotated[Any, PlainValidator(_parse_use), WithJsonSchema({"type": ["string", "object"]})]
 
 
 class GraphSettings(StrictModel):
@@ -74,15 +117,11 @@ class GraphSettings(StrictModel):
     """A hub id, a folder or a model file. A path is relative to this file."""
     revision: str | None = None
     """A branch, tag or commit of a hub model."""
-    backend: Annotated[str, AfterValidator(option.parse_backend)] | None = Field(
-        None, json_schema_extra=lambda schema: schema.update(examples=[option.FASTEST, *_backends()])
-    )
+    backend: Backend | None = Field(None, json_schema_extra=_offer_backends)
     """A backend's name, or fastest. Without it, the best-ranked one that accepts the model."""
-    device: (
-        Annotated[str, AfterValidator(option.parse_device), _any_case(*option.DEVICES, then="(:[0-9]+)?")] | None
-    ) = None
+    device: Device | None = None
     """cpu (the default), gpu or npu, with an optional index: gpu:1."""
-    precision: Annotated[str, AfterValidator(option.parse_precision), _any_case(*option.PRECISIONS)] | None = None
+    precision: Precision | None = None
     """Without it, the model computes in the types that it states."""
     threads: Annotated[int | None, AfterValidator(option.parse_threads)] = None
     """Without it, or with -1, one for each core."""
@@ -90,7 +129,7 @@ class GraphSettings(StrictModel):
     """By input: one fixed shape, or its min, opt and max."""
     backend_options: dict[Annotated[str, AfterValidator(canonical)], dict[str, Any]] = Field(default_factory=dict)
     """By backend: that engine's own settings."""
-    defects: Annotated[str, AfterValidator(option.parse_defects), _any_case("apply", "ignore")] | None = None
+    defects: Defects | None = None
     """ignore switches off the protection against an engine's known defects."""
 
 
@@ -98,20 +137,22 @@ class RoleSettings(GraphSettings, Expected):
     """One of `graphs`."""
 
 
-class Deployment(GraphSettings):
+class DeploymentSettings(GraphSettings):
     """An ultra-infer deployment."""
 
     version: Annotated[int, AfterValidator(_check_version)] = VERSION
     """The version of this format."""
     name: str | None = None
     """What to call the deployment. Without it, the file's stem."""
-    task: Annotated[str, AfterValidator(lambda v: choose("task", v, TASKS)), _any_case(*TASKS)] | None = None
-    """Needed only where the model does not say."""
+    task: TaskReference | None = Field(None, json_schema_extra=_offer_tasks)
+    """An installed task's name, file.py:Class or package.module:Class. It is needed where the model does not say."""
+    uses: Annotated[dict[str, Use], AfterValidator(_check_use_names)] = Field(default_factory=dict)
+    """For a pipeline: the deployments that it calls, by name. Each is a source, or is written in place."""
+    trust_code: bool = False
+    """Whether a deploy.yaml inside a model folder or a hub repository may name Python code."""
     graphs: dict[str, RoleSettings] = Field(default_factory=dict)
     """By role, in place of model."""
-    residency: Annotated[
-        str, AfterValidator(lambda v: choose("residency", v, RESIDENCIES)), _any_case(*RESIDENCIES)
-    ] = "resident"
+    residency: Residency = "resident"
     """When graphs are loaded and released."""
     prefetch: Prefetch = Prefetch()
     program_cache: bool | list[str] = True
@@ -124,7 +165,7 @@ class Deployment(GraphSettings):
     """PaddleX's spelling of backend, threads, precision and shapes. Those keys win over it."""
     batch_size: int | None = Field(None, ge=1, le=4096)
     """How many items batch_predict runs at once."""
-    preprocess: list[Step] | None = None
+    preprocess: list[ListedStep] | None = None
     """Without it, the steps come from the model's own config."""
     labels: PathText | list[str] | None = None
     """The class names in order: a list, or a file with one on each line."""
@@ -137,16 +178,13 @@ class Deployment(GraphSettings):
 
     @pydantic.model_validator(mode="after")
     def _has_a_model(self) -> Self:
-        if self.model is None and not self.graphs:
+        if self.model is None and not self.graphs and not self.uses:
             raise ValueError("the key `model` is required: a hub id, a folder or a model file")
         return self
 
 
-def _backends() -> list[Any]:
-    return sorted({*names(), *BACKEND_ALIASES.values()})
-
-
 def json_schema() -> str:
-    """What configs/schema.json holds."""
-    schema = {"$schema": "https://json-schema.org/draft/2020-12/schema", **Deployment.model_json_schema()}
-    return json.dumps(schema | {"anyOf": [{"required": ["model"]}, {"required": ["graphs"]}]}, indent=2) + "\n"
+    """Return the content of configs/schema.json."""
+    schema = {"$schema": "https://json-schema.org/draft/2020-12/schema", **DeploymentSettings.model_json_schema()}
+    schema["anyOf"] = [{"required": [key]} for key in ("model", "graphs", "uses")]
+    return json.dumps(schema, indent=2) + "\n"

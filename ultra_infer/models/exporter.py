@@ -12,9 +12,10 @@ from ultra_infer.base.errors import ModelError, UnsupportedError
 from ultra_infer.base.progress import progress
 from ultra_infer.contract.option import RuntimeOption
 from ultra_infer.ir.arrays import read_arrays
+from ultra_infer.models.recipes import DiffusersPipeline, ExportRecipe, recipe_as_json
 from ultra_infer.runtime.agreement import TOLERANCES, relative_error
 from ultra_infer.runtime.runtime import Runtime
-from ultra_infer.sources.folder import PIPELINE_FILE, ModelFolder
+from ultra_infer.sources.folder import ModelFolder
 
 _VERSION = 1
 _WEIGHTS = ("model", "diffusion_pytorch_model")
@@ -32,12 +33,12 @@ def weights_of(folder: ModelFolder) -> list[str]:
     ]
 
 
-def export(folder: ModelFolder, task: str, cache: Cache) -> ModelFolder:
+def export(folder: ModelFolder, task: str, recipe: ExportRecipe, cache: Cache) -> ModelFolder:
     """A folder as Optimum would write it, made on first use. Each graph is checked against the original."""
     weights, configs = weights_of(folder), folder.side_files
     key = ["exported", _VERSION, task, [(name, folder.digest(name)) for name in (*configs, *weights)]]
     if cache.find("models", key) is None:
-        needed = ["torch", "onnxscript", "transformers", *["diffusers"] * (PIPELINE_FILE in folder)]
+        needed = ["torch", "onnxscript", "transformers", *["diffusers"] * isinstance(recipe, DiffusersPipeline)]
         if missing := [name for name in needed if importlib.util.find_spec(name) is None]:
             raise UnsupportedError(
                 f"{folder.name} has no ONNX file and no built-in architecture, and exporting it needs "
@@ -49,7 +50,14 @@ def export(folder: ModelFolder, task: str, cache: Cache) -> ModelFolder:
             (output / name).parent.mkdir(exist_ok=True)
             shutil.copyfile(folder.path(name), output / name)
         with progress(f"Exporting {folder.name} with PyTorch"):
-            command = [sys.executable, "-m", "ultra_infer.models.tracing", task, str(folder.root), str(output)]
+            command = [
+                sys.executable,
+                "-m",
+                "ultra_infer.models.tracing",
+                recipe_as_json(recipe),
+                str(folder.root),
+                str(output),
+            ]
             done = subprocess.run(command, capture_output=True, text=True, errors="replace", stdin=subprocess.DEVNULL)
             if done.returncode:
                 raise UnsupportedError(f"PyTorch cannot export {folder.name}: {done.stderr.strip()[-1500:]}")

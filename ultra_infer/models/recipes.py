@@ -1,7 +1,8 @@
 """How the exporter traces a checkpoint that no family builds. A task says which recipe its models need."""
 
-from dataclasses import dataclass
-from typing import Literal, TypeAlias
+import json
+from dataclasses import asdict, dataclass
+from typing import Literal, TypeAlias, get_args
 
 
 @dataclass(frozen=True)
@@ -26,3 +27,16 @@ class DiffusersPipeline:
 
 
 ExportRecipe: TypeAlias = ImageModel | TextEncoder | DiffusersPipeline
+
+
+def recipe_as_json(recipe: ExportRecipe) -> str:
+    """Return a recipe as an argument for the exporter's process."""
+    return json.dumps([type(recipe).__name__, asdict(recipe)])
+
+
+def recipe_from_json(text: str) -> ExportRecipe:
+    """Read what `recipe_as_json` has written."""
+    class_name, fields = json.loads(text)
+    classes = {recipe_class.__name__: recipe_class for recipe_class in get_args(ExportRecipe)}
+    recipe: ExportRecipe = classes[class_name](**fields)
+    return recipe

@@ -1,4 +1,4 @@
-"""The exporter's process: `python -m ultra_infer.models.tracing TASK CHECKPOINT OUTPUT`.
+"""The exporter's process: `python -m ultra_infer.models.tracing RECIPE CHECKPOINT OUTPUT`.
 
 Beside each graph it leaves inputs and PyTorch's answers, at the traced sizes and at others.
 No code that comes with a checkpoint is run.
@@ -13,13 +13,9 @@ from typing import Any
 
 from ultra_infer.ir.arrays import write_arrays
 from ultra_infer.ir.graph import Graph
-from ultra_infer.sources.folder import PIPELINE_FILE
+from ultra_infer.models.recipes import DiffusersPipeline, ExportRecipe, ImageModel, TextEncoder, recipe_from_json
+from ultra_infer.sources.diffusers import INDEX_FILE
 
-_HEADS = {
-    "classify": ("AutoModelForImageClassification", ["logits"]),
-    "segment": ("AutoModelForSemanticSegmentation", ["logits"]),
-    "detect": ("AutoModelForObjectDetection", ["logits", "pred_boxes"]),
-}
 _OPSET = 18
 
 Example = Callable[[int], Mapping[str, Any]]
@@ -71,11 +67,11 @@ def _load(library: Any, kind: str, source: Path) -> Any:
     return model
 
 
-def _vision(task: str, source: Path, output: Path) -> None:
+def _vision(recipe: ImageModel, source: Path, output: Path) -> None:
     import torch
     import transformers
 
-    kind, names = _HEADS[task]
+    kind, names = recipe.auto_class, list(recipe.outputs)
     model = _load(transformers, kind, source)
     settings = source / "preprocessor_config.json"
     stated = json.loads(settings.read_bytes()) if settings.is_file() else {}
@@ -84,7 +80,9 @@ def _vision(task: str, source: Path, output: Path) -> None:
     sides = [
         size.get(side) or size["shortest_edge"] if isinstance(size, dict) else size for side in ("height", "width")
     ]
-    fixed = task == "classify" or (task == "segment" and not (isinstance(size, dict) and "shortest_edge" in size))
+    fixed = recipe.dynamic_size == "never" or (
+        recipe.dynamic_size == "with_shortest_edge" and not (isinstance(size, dict) and "shortest_edge" in size)
+    )
     sizes = [sides] * 2 if fixed or (isinstance(size, dict) and "height" in size) else [(224, 288), (320, 256)]
 
     def call(pixel_values: Any) -> list[Any]:
@@ -114,7 +112,7 @@ def _pipeline(source: Path, output: Path) -> None:
     import diffusers
     import torch
 
-    parts = json.loads((source / PIPELINE_FILE).read_bytes())
+    parts = json.loads((source / INDEX_FILE).read_bytes())
     if parts["unet"][1] not in ("UNet2DModel", "UNet2DConditionModel") or "text_encoder_2" in parts:
         raise ValueError(
             f"only pipelines of a U-Net and at most one text encoder are known, got {parts['_class_name']}"
@@ -145,15 +143,15 @@ def _pipeline(source: Path, output: Path) -> None:
         )
 
 
-def main(task: str, source: Path, output: Path) -> None:
+def main(recipe: ExportRecipe, source: Path, output: Path) -> None:
     os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1")
-    if task == "diffuse":
+    if isinstance(recipe, DiffusersPipeline):
         _pipeline(source, output)
-    elif task == "embed":
+    elif isinstance(recipe, TextEncoder):
         _text(source, source, output, pipeline=False)
     else:
-        _vision(task, source, output)
+        _vision(recipe, source, output)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], *map(Path, sys.argv[2:]))
+    main(recipe_from_json(sys.argv[1]), *map(Path, sys.argv[2:]))

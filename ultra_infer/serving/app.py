@@ -27,8 +27,14 @@ class _Route:
     path: str
     handler: Handler
     body: type[Fields] | None = None
-    """The JSON that is posted to it. Without one, the method is GET."""
+    """The JSON that is posted to it, where that is the same for every model."""
+    takes_item: bool = False
+    """Whether a task's item is posted to it, in the form that the task reads."""
     needs_key: bool = True
+
+    @property
+    def method(self) -> str:
+        return "POST" if self.body or self.takes_item else "GET"
 
 
 async def metrics(call: Call) -> Response:
@@ -38,7 +44,9 @@ async def metrics(call: Call) -> Response:
 
 async def openapi(call: Call) -> Response:
     """This document."""
-    bodies = dict.fromkeys(route.body for route in _ROUTES if route.body)
+    readers = [model.task.item_reader() for model in list(call.service.models.values())]
+    item_schemas = list(dict.fromkeys(reader.request_schema for reader in readers if reader.request_schema))
+    bodies = dict.fromkeys([*(route.body for route in _ROUTES if route.body), *item_schemas])
     references, schemas = models_json_schema(
         [(body, "validation") for body in bodies], ref_template="#/components/schemas/{model}"
     )
@@ -56,10 +64,15 @@ async def openapi(call: Call) -> Response:
         }
         if route.body:
             content = {"application/json": {"schema": references[route.body, "validation"]}}
-            if route.handler is models.predict:
-                content["application/octet-stream"] = {"schema": {"type": "string", "format": "binary"}}
             operation["requestBody"] = {"required": True, "content": content}
-        paths[path] = {"post" if route.body else "get": operation}
+        if route.takes_item:
+            known = [references[schema, "validation"] for schema in item_schemas]
+            content = {
+                "application/json": {"schema": {"anyOf": [*known, {}]}},
+                "application/octet-stream": {"schema": {"type": "string", "format": "binary"}},
+            }
+            operation["requestBody"] = {"required": True, "content": content}
+        paths[path] = {route.method.lower(): operation}
     info = {"title": "ultra-infer", "version": version("ultra-infer")}
     return reply({"openapi": "3.1.0", "info": info, "paths": paths, "components": {"schemas": schemas["$defs"]}})
 
@@ -70,7 +83,7 @@ _ROUTES = (
     _Route("/v1/embeddings", models.embeddings, EmbeddingRequest),
     _Route("/v1/chat/completions", completions.chat_completions, ChatRequest),
     _Route("/v1/completions", completions.completions, CompletionRequest),
-    _Route("/v1/models/{name:path}/predict", models.predict, models.PictureRequest),
+    _Route("/v1/models/{name:path}/predict", models.predict, takes_item=True),
     _Route("/v1/models", models.list_models),
     _Route("/v1/models/{name:path}", models.retrieve_model),
     *(_Route(f"{path}/infer", inference_protocol.infer, inference_protocol.InferRequest) for path in _MODEL_PATHS),
@@ -86,7 +99,7 @@ _ROUTES = (
 
 def create_app(service: Service, lifespan: Lifespan[Starlette] | None = None) -> Starlette:
     routes = [
-        Route(route.path, Endpoint(service, route.handler, route.needs_key), methods=["POST" if route.body else "GET"])
+        Route(route.path, Endpoint(service, route.handler, route.needs_key), methods=[route.method])
         for route in _ROUTES
     ]
     app = Starlette(routes=routes, exception_handlers={HTTPException: _no_such_route}, lifespan=lifespan)

@@ -9,7 +9,6 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
-from pydantic_core import from_json
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
@@ -19,12 +18,11 @@ from ultra_infer.serving.service import Model, Service
 
 _SILENCE_SECONDS = 30
 _HUNG_UP = 499
-_ROUTES = {
-    "arrays": "/v2/models/{}/infer",
-    "generate": "/v1/chat/completions",
-    "embed": "/v1/embeddings",
-    "image": "/v1/models/{}/predict",
-    "diffuse": "/v1/models/{}/predict",
+_ROUTE_OF_API = {
+    "tensors": "/v2/models/{}/infer",
+    "chat": "/v1/chat/completions",
+    "embeddings": "/v1/embeddings",
+    "predict": "/v1/models/{}/predict",
 }
 
 
@@ -35,14 +33,13 @@ class Call:
         """Runs when the request ends, however it does."""
         self.model_name, self.hung_up, self.body_bytes = "", False, 0
 
-    def model(self, name: str, *kinds: str) -> Model:
-        """With `kinds`, it must be of one of them and have room in its queue."""
+    def model(self, name: str, api: str | None = None) -> Model:
+        """Return a model by name. With `api`, its task must speak that, and its queue must have room."""
         model = self.service.find(name)
         self.model_name = model.name
-        if kinds:
-            kind = model.task.task if model.task.task in _ROUTES else model.task.takes
-            if kind not in kinds:
-                route = _ROUTES[kind].format(model.name)
+        if api:
+            if model.task.api != api:
+                route = _ROUTE_OF_API[model.task.api].format(model.name)
                 raise Refusal(400, f"the task of {model.name} is {model.task.task}. Post to {route}.", param="model")
             _check_size(self.body_bytes, model.limits.max_body_bytes)
             model.queue.check_room()
@@ -135,16 +132,6 @@ class Endpoint:
             return
         if not (scheme.lower() == "bearer" and hmac.compare_digest(given.strip().encode("latin-1"), key.encode())):
             raise Refusal(401, "the API key is missing or wrong. Send 'Authorization: Bearer KEY'.", "invalid_api_key")
-
-
-def json_object(body: bytes) -> dict[str, Any]:
-    try:
-        value = from_json(body, cache_strings="keys")
-    except ValueError as error:
-        raise Refusal(400, f"the body is not valid JSON: {error}") from None
-    if not isinstance(value, dict):
-        raise Refusal(400, f"the body must be a JSON object, got {type(value).__name__}")
-    return value
 
 
 def byte_count(text: str, header: str) -> int:

@@ -9,7 +9,8 @@ from starlette.responses import Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
 from ultra_infer.generation.results import Generation
-from ultra_infer.serving.call import Call, json_object
+from ultra_infer.serving.call import Call
+from ultra_infer.serving.fields import json_object
 from ultra_infer.serving.generation import Choice, Event, Generations
 from ultra_infer.serving.openai_requests import ChatRequest, CompletionRequest, GenerationRequest
 from ultra_infer.serving.replies import as_json, as_refusal, reply
@@ -22,7 +23,7 @@ _COMPLETION_TOKENS = 16
 async def chat_completions(call: Call) -> Response:
     """Answers a conversation."""
     request = ChatRequest.parse(json_object(await call.body(call.service.largest_body)))
-    model, messages = call.model(request.model, "generate"), request.conversation()
+    model, messages = call.model(request.model, "chat"), request.conversation()
     configs = request.configs(request.max_completion_tokens or request.max_tokens)
     return await _complete(call, model, request, [Choice(messages, config, is_chat=True) for config in configs])
 
@@ -30,7 +31,7 @@ async def chat_completions(call: Call) -> Response:
 async def completions(call: Call) -> Response:
     """Goes on from a text, without the chat template."""
     request = CompletionRequest.parse(json_object(await call.body(call.service.largest_body)))
-    model = call.model(request.model, "generate")
+    model = call.model(request.model, "chat")
     usual = None if model.description.settings.options.get("max_new_tokens") else _COMPLETION_TOKENS
     configs = request.configs(request.max_tokens or usual, request.echo)
     choices = [Choice(prompt, config, is_chat=False) for prompt in request.prompts() for config in configs]

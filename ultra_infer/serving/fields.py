@@ -1,14 +1,15 @@
 """The rule that all JSON requests share: a field is implemented, changes nothing, or is refused."""
 
 from collections.abc import Mapping
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, TypeVar
 
 import pydantic
-from pydantic_core import ErrorDetails
+from pydantic_core import ErrorDetails, from_json
 
 from ultra_infer.serving.replies import Refusal, as_json
 
 Neutral = Mapping[str, tuple[object, ...]]
+Schema = TypeVar("Schema", bound=pydantic.BaseModel)
 
 
 class Fields(pydantic.BaseModel):
@@ -31,12 +32,27 @@ class Fields(pydantic.BaseModel):
 
     @classmethod
     def parse(cls, values: dict[str, Any]) -> Self:
-        try:
-            return cls.model_validate(values)
-        except pydantic.ValidationError as invalid:
-            # Of a union's complaints, the deepest is about the member that was meant.
-            error = max(invalid.errors(), key=lambda error: (len(error["loc"]), error["type"] == "extra_forbidden"))
-        raise _refusal(error, values, cls.neutral)
+        return parse_request(cls, values, cls.neutral)
+
+
+def json_object(body: bytes) -> dict[str, Any]:
+    try:
+        value = from_json(body, cache_strings="keys")
+    except ValueError as error:
+        raise Refusal(400, f"the body is not valid JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise Refusal(400, f"the body must be a JSON object, got {type(value).__name__}")
+    return value
+
+
+def parse_request(schema: type[Schema], values: dict[str, Any], neutral: Neutral | None = None) -> Schema:
+    """Validate a request's fields, or raise a refusal that names the one at fault."""
+    try:
+        return schema.model_validate(values)
+    except pydantic.ValidationError as invalid:
+        # Of a union's complaints, the deepest is about the member that was meant.
+        error = max(invalid.errors(), key=lambda error: (len(error["loc"]), error["type"] == "extra_forbidden"))
+    raise _refusal(error, values, neutral or {})
 
 
 def _refusal(error: ErrorDetails, values: Any, neutral: Neutral) -> Refusal:

@@ -13,7 +13,6 @@ from ultra_infer.generation.stream import Stream
 from ultra_infer.serving.call import Call
 from ultra_infer.serving.replies import Refusal
 from ultra_infer.serving.service import Model
-from ultra_infer.tasks.generate.generator import TextGenerator
 
 Event = tuple[int, str | Generation]
 """A choice's index, with a piece of its text or, last, its result. Its first piece is empty."""
@@ -70,13 +69,15 @@ class Generations:
             self._tell((index, stream.result))
 
     def _begin(self, choice: Choice, stack: ExitStack) -> Stream:
-        model: TextGenerator = self._model.task
+        model = self._model.task
         try:
             if choice.is_chat:
-                return model.stream(choice.prompt, choice.config)
-            return stack.enter_context(model.session()).stream([choice.prompt], choice.config)
+                stream: Stream = model.stream(choice.prompt, choice.config)
+            else:
+                stream = stack.enter_context(model.session()).stream([choice.prompt], choice.config)
         except ModelError as error:  # The model was warmed up, so its template has failed on these messages.
             raise Refusal(400, str(error), param="messages") from None
+        return stream
 
     def _tell(self, event: Event) -> None:
         with suppress(RuntimeError):  # The loop is closed, so nobody listens.

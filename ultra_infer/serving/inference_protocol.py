@@ -9,11 +9,11 @@ from starlette.responses import Response
 from ultra_infer.base.errors import InferenceError, InputError, suggest
 from ultra_infer.ir.tensor import TensorInfo
 from ultra_infer.serving import tensors
-from ultra_infer.serving.call import Call, byte_count, json_object
-from ultra_infer.serving.fields import Fields, Neutral
+from ultra_infer.serving.call import Call, byte_count
+from ultra_infer.serving.fields import Fields, Neutral, json_object
 from ultra_infer.serving.replies import Refusal, as_json, reply
 from ultra_infer.serving.service import Model
-from ultra_infer.serving.work import rows_of
+from ultra_infer.tasks.batching import row_count
 
 _JSON_LENGTH = "Inference-Header-Content-Length"
 _VERSION = "1"
@@ -67,14 +67,14 @@ async def model_ready(call: Call) -> Response:
 async def model_metadata(call: Call) -> Response:
     """A model's backend, and the tensors of a bare model."""
     model = _model(call)
-    task, bare = model.task, model.task.takes == "arrays"
+    task, bare = model.task, model.task.api == "tensors"
     sides = {side: [_described(info) for info in getattr(task, side)] if bare else [] for side in ("inputs", "outputs")}
     return reply({"name": model.name, "versions": [_VERSION], "platform": task.backend_name, **sides})
 
 
 async def infer(call: Call) -> Response:
     """Runs a bare model on tensors."""
-    model = _model(call, "arrays")
+    model = _model(call, "tensors")
     body = await call.body(model.limits.max_body_bytes)
     length = byte_count(call.request.headers.get(_JSON_LENGTH, str(len(body))), _JSON_LENGTH)
     if length > len(body):
@@ -83,7 +83,7 @@ async def infer(call: Call) -> Response:
     inputs = tensors.decode(request.inputs, memoryview(body)[length:], model.limits.max_tensor_bytes)
     request = request.model_copy(update={"inputs": []})  # As Python lists they are many times the arrays' size.
     try:
-        outputs = await model.queue.submit(inputs, rows_of(inputs) or 1)
+        outputs = await model.queue.submit(inputs, row_count(inputs) or 1)
     except InferenceError as error:  # Only the engine knows that an index is out of range, or that sizes clash.
         raise Refusal(400, str(error)) from None
     return _answer(model.name, request, outputs)
@@ -107,8 +107,8 @@ def _answer(name: str, request: InferRequest, outputs: dict[str, Any]) -> Respon
     return Response(b"".join([text, *parts]), 200, {_JSON_LENGTH: str(len(text))}, "application/octet-stream")
 
 
-def _model(call: Call, *kinds: str) -> Model:
-    model = call.model(call.request.path_params["name"], *kinds)
+def _model(call: Call, api: str | None = None) -> Model:
+    model = call.model(call.request.path_params["name"], api)
     if (asked := call.request.path_params.get("version", _VERSION)) != _VERSION:
         raise Refusal(404, f"{model.name} has only the version {_VERSION}, got {asked!r:.60}")
     return model

@@ -1,27 +1,19 @@
 """The routes under /v1 that are not generation: the list of models, embeddings, and predict."""
 
 import base64
-import io
 import time
-from functools import partial
-from typing import Annotated, Any
+from typing import Any
 
-from pydantic import Field
 from starlette.responses import Response
 
-from ultra_infer.serving.call import Call, json_object
-from ultra_infer.serving.fields import Fields
+from ultra_infer.serving.call import Call
+from ultra_infer.serving.fields import json_object
 from ultra_infer.serving.openai_requests import EmbeddingRequest
 from ultra_infer.serving.replies import Refusal, reply
 from ultra_infer.serving.service import Model
+from ultra_infer.tasks.items import Body
 
 _STARTED = int(time.time())
-
-
-class PictureRequest(Fields):
-    prompt: str | None = None
-    seed: Annotated[int, Field(ge=0, lt=2**63)] | None = None
-    steps: Annotated[int, Field(ge=1, le=1000)] | None = None
 
 
 async def list_models(call: Call) -> Response:
@@ -37,7 +29,7 @@ async def retrieve_model(call: Call) -> Response:
 async def embeddings(call: Call) -> Response:
     """A vector for each text."""
     request = EmbeddingRequest.parse(json_object(await call.body(call.service.largest_body)))
-    model = call.model(request.model, "embed")
+    model = call.model(request.model, "embeddings")
     texts = [request.input] if isinstance(request.input, str) else request.input
     vectors, tokens = await model.queue.submit(texts, len(texts))
     if request.dimensions not in (None, len(vectors[0])):
@@ -52,22 +44,18 @@ async def embeddings(call: Call) -> Response:
 
 
 async def predict(call: Call) -> Response:
-    """A vision task's result for the image file in the body, or a diffusion model's PNG for a JSON body."""
-    model = call.model(call.request.path_params["name"], "image", "diffuse")
+    """A task's result for the item in the body: JSON, or a PNG where the result is a picture."""
+    model = call.model(call.request.path_params["name"], "predict")
     if name := next(iter(call.request.query_params), None):
         raise Refusal(400, f"this route takes no query, got {name!r:.60}. A task's options are in its deployment.")
-    if call.request.headers.get("content-type", "").lower().startswith("multipart/"):
+    content_type = call.request.headers.get("content-type", "").lower()
+    if content_type.startswith("multipart/"):
         raise Refusal(415, "the body must be the file itself, not a form. With curl, use --data-binary @FILE.")
-    body = await call.body(model.limits.max_body_bytes)
-    if model.task.takes == "image":
-        return reply(await model.queue.submit(body))
-    request = PictureRequest.parse(json_object(body))
-    return Response(await model.queue.submit(partial(_paint, model.task, request)), media_type="image/png")
 
-
-def _paint(task: Any, request: PictureRequest) -> bytes:
-    task.predict(request.prompt, seed=request.seed, steps=request.steps).save(file := io.BytesIO(), "PNG")
-    return file.getvalue()
+    data = await call.body(model.limits.max_body_bytes)
+    body = Body(data, content_type.startswith("application/json"), model.limits.max_tensor_bytes)
+    response: Response = await model.queue.submit(body)
+    return response
 
 
 def _card(model: Model) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from starlette.responses import Response
 
 from ultra_infer.base.errors import ConfigError, InputError, UltraInferError, UnsupportedError
 from ultra_infer.base.settings import SettingError
+from ultra_infer.base.user_code import UserCodeError
 
 logger = logging.getLogger(__name__)
 
@@ -51,6 +52,8 @@ def as_refusal(error: Exception) -> Refusal:
     if isinstance(error, InputError | ConfigError | UnsupportedError):
         return Refusal(400, str(error))
     logger.error("a request failed: %s: %s", type(error).__name__, error, exc_info=error)
+    if isinstance(error, UserCodeError):
+        return Refusal(500, f"{error.summary}. The server's log has the traceback.")
     return Refusal(500, str(error) if isinstance(error, UltraInferError) else "the server failed; its log says why")
 
 

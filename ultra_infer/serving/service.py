@@ -7,7 +7,7 @@ from typing import Any
 
 from ultra_infer.base.errors import ConfigError, suggest
 from ultra_infer.deploy.description import Description
-from ultra_infer.deploy.loading import open_task
+from ultra_infer.deploy.loading import load_description
 from ultra_infer.deploy.serve_settings import ServeSettings
 from ultra_infer.serving.batcher import Batcher
 from ultra_infer.serving.metrics import Metrics
@@ -40,7 +40,9 @@ class Service:
         self.largest_body = max(one.settings.serve.max_body_bytes for one in descriptions)
         self.room_for_bodies = max(_HELD_BYTES, self.largest_body)
         """What is left of the memory for the bodies of all requests under way."""
-        self._aliases = {str(one.settings.model): name for name, one in self.descriptions.items() if not one.document}
+        self._aliases = {
+            str(one.settings.model): name for name, one in self.descriptions.items() if not one.origin.document
+        }
         self._opened = ExitStack()
 
     @property
@@ -49,7 +51,7 @@ class Service:
 
     def load(self) -> None:
         for name, description in self.descriptions.items():
-            task = self._opened.enter_context(open_task(description))
+            task = self._opened.enter_context(load_description(description))
             task.warm_up()
             queue = Batcher(name, work_for(task, description), description.settings.serve, self.metrics)
             self._opened.callback(queue.close)

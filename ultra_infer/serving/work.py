@@ -1,91 +1,126 @@
-"""How each kind of task runs a batch of requests."""
+"""How a batch of requests is run, for each of the APIs that a task can speak."""
 
 import itertools
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import Any
 
-import numpy as np
+from PIL import Image
+from starlette.responses import Response
 
 from ultra_infer.base.errors import InputError
+from ultra_infer.base.user_code import failing_the_item
 from ultra_infer.deploy.description import Description
 from ultra_infer.ir.tensor import Array
 from ultra_infer.serving.batcher import Work
+from ultra_infer.serving.fields import json_object, parse_request
+from ultra_infer.serving.replies import Refusal, reply
+from ultra_infer.tasks.batching import Tensors, row_count, row_layout, run_stacked
+from ultra_infer.tasks.items import Body, Item, ItemReader
+from ultra_infer.tasks.results import as_png
+from ultra_infer.tasks.task import ItemError, Task, without_item_numbers
 
 logger = logging.getLogger(__name__)
 
-Tensors = Mapping[str, Array]
 
-
-def work_for(task: Any, description: Description) -> Work:
+def work_for(task: Task[Any, Any], description: Description) -> Work:
+    """Return how a task's requests are run: by which function, in batches of what size, and on how many threads."""
     threads = description.settings.serve.concurrency
-    if task.takes == "arrays":
-        return Work(partial(_tensors, task), _stackable_rows(task, description), threads)
-    if task.takes == "image":
-        return Work(partial(_images, task), task.batch_size, threads)
-    if task.task == "embed":
-        return Work(partial(_texts, task), task.batch_size, threads)
-    return Work(_calls, 1, task.batch_size if task.task == "generate" else threads)
+    if task.api == "tensors":
+        return Work(partial(_run_tensors, task), _stackable_rows(task, description), threads)
+    if task.api == "embeddings":
+        return Work(partial(_run_embeddings, task), task.batch_size, threads)
+    if task.api == "chat":  # Each generation has a thread, and the task lets them share its steps.
+        return Work(_run_calls, 1, task.batch_size)
+    return Work(partial(_run_predictions, task), task.batch_size, threads)
 
 
-def rows_of(tensors: Tensors) -> int:
-    """The length of the first axis, or 0 if the tensors have none in common."""
-    lengths = {len(array) if array.ndim else 0 for array in tensors.values()}
-    return lengths.pop() if len(lengths) == 1 else 0
+def _run_predictions(task: Task[Any, Any], bodies: list[Body]) -> list[Response | Exception]:
+    """Return the response or the error for each request to the predict route."""
+    items = [_read_body(task.item_reader(), body) for body in bodies]
+    results = iter(task.predict_items([item for item in items if isinstance(item, Item)]))
+    return [_respond(task, next(results)) if isinstance(item, Item) else item for item in items]
+
+
+def _read_body(reader: ItemReader, body: Body) -> Item | Exception:
+    try:
+        if reader.request_schema is None:
+            with failing_the_item("reading the request"):
+                return reader.from_body(body)
+        # A null is the same as an absent field.
+        values = {name: value for name, value in json_object(body.data).items() if value is not None}
+        request = parse_request(reader.request_schema, values)
+        with failing_the_item("reading the request"):
+            return reader.from_request(dict(request))
+    except (Refusal, *ItemError) as error:
+        return error
+
+
+def _respond(task: Task[Any, Any], result: Any) -> Response | Exception:
+    if isinstance(result, Exception):
+        return result
+    try:
+        with failing_the_item(f"converting the result of {task.task}"):
+            if isinstance(result, Image.Image):
+                return Response(as_png(result), media_type="image/png")
+            return reply(task.result_as_json(result))
+    except ItemError as error:
+        return error
 
 
 def _stackable_rows(task: Any, description: Description) -> int:
-    """A free first axis does not show that rows are independent, so the deployment must ask for batches."""
+    """Return the most rows of a bare model's batch.
+
+    A dynamic first axis does not show that rows are independent, so the deployment must ask for batches.
+    """
     asked = description.settings.batch_size or 1
     fixed = [info for info in (*task.inputs, *task.outputs) if info.shape is not None and info.shape[:1] != (-1,)]
     if asked > 1 and fixed:
         logger.warning("%s is served without batches: the first axis of %s is not dynamic", description.name, fixed[0])
         return 1
-    return min([asked, *(shapes.max[0] for shapes in description.settings.shapes.values() if shapes.max)]) or 1
+    limits = [shapes.max[0] for shapes in description.settings.shapes.values() if shapes.max]
+    return min([asked, *limits]) or 1
 
 
-def _tensors(task: Any, requests: list[Tensors]) -> list[Tensors]:
-    groups = defaultdict(list)
+def _run_tensors(task: Task[Any, Any], requests: list[Tensors]) -> list[Tensors]:
+    """Return each request's outputs. Requests whose tensors have one layout are stacked into one run."""
+    groups: dict[Hashable, list[int]] = defaultdict(list)
     for index, tensors in enumerate(requests):
-        layout = frozenset((name, array.dtype, array.shape[1:]) for name, array in tensors.items())
-        groups[layout if rows_of(tensors) else index].append(index)
+        groups[row_layout(tensors) if row_count(tensors) else index].append(index)
+
     answers: dict[int, Tensors] = {}
-    for members in groups.values():
-        answers.update(zip(members, _stacked(task, [requests[index] for index in members]), strict=True))
+    for indexes in groups.values():
+        feeds = [requests[index] for index in indexes]
+        outputs = run_stacked(task.predict, feeds) if len(feeds) > 1 else None
+        if outputs is None:
+            outputs = [task.predict(feed) for feed in feeds]
+        answers.update(zip(indexes, outputs, strict=True))
     return [answers[index] for index in range(len(requests))]
 
 
-def _stacked(task: Any, requests: list[Tensors]) -> list[Tensors]:
-    if len(requests) > 1:
-        ends = list(itertools.accumulate(map(rows_of, requests)))
-        outputs = task.predict({name: np.concatenate([one[name] for one in requests]) for name in requests[0]})
-        if rows_of(outputs) == ends[-1]:
-            spans = itertools.pairwise([0, *ends])
-            return [{name: array[start:end] for name, array in outputs.items()} for start, end in spans]
-    return [task.predict(one) for one in requests]
+def _run_embeddings(task: Any, requests: list[list[str]]) -> list[tuple[list[Array], int] | Exception]:
+    """Return each request's vectors and its count of tokens, or the error of its first bad text."""
+    all_texts = [text for texts in requests for text in texts]
+    outcomes = iter(without_item_numbers(task.batch_predict(all_texts, errors="return")))
 
-
-def _images(task: Any, requests: list[bytes]) -> list[Any]:
-    results = task.batch_predict(requests, errors="return")
-    return [result.__cause__ or result if isinstance(result, Exception) else result.to_dict() for result in results]
-
-
-def _texts(task: Any, requests: list[list[str]]) -> list[tuple[list[Array], int] | Exception]:
-    """For each request, its vectors and its count of tokens."""
-    results = iter(task.batch_predict([text for texts in requests for text in texts], errors="return"))
     answers: list[tuple[list[Array], int] | Exception] = []
     for texts in requests:
-        vectors = list(itertools.islice(results, len(texts)))
-        failed = next((index for index, vector in enumerate(vectors) if isinstance(vector, Exception)), None)
-        if failed is None:
-            answers.append((vectors, sum(map(task.count_tokens, texts))))
-        else:
-            cause = vectors[failed].__cause__ or vectors[failed]
-            answers.append(InputError(f"input[{failed}]: {cause}") if isinstance(cause, InputError) else cause)
+        vectors = list(itertools.islice(outcomes, len(texts)))
+        error = _first_error(vectors)
+        answers.append(error or (vectors, sum(map(task.count_tokens, texts))))
     return answers
 
 
-def _calls(requests: list[Callable[[], Any]]) -> Sequence[Any]:
+def _first_error(outcomes: Sequence[Any]) -> Exception | None:
+    for index, outcome in enumerate(outcomes):
+        if isinstance(outcome, InputError):
+            return InputError(f"input[{index}]: {outcome}")
+        if isinstance(outcome, Exception):
+            return outcome
+    return None
+
+
+def _run_calls(requests: list[Callable[[], Any]]) -> Sequence[Any]:
     return [call() for call in requests]

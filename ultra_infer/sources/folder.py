@@ -9,7 +9,6 @@ from ultra_infer.base.cache import Cache
 from ultra_infer.base.errors import ModelError
 from ultra_infer.ir.model_file import check_start
 
-PIPELINE_FILE = "model_index.json"
 _SIDE_FILES = (".json", ".jinja", "merges.txt", "vocab.txt", "inference.yml")
 
 
@@ -43,6 +42,17 @@ class ModelFolder:
     def graph_path(self, name: str) -> Path:
         """A model file, with the weights files that it needs beside it."""
         return self.path(name)
+
+    def on_disk(self) -> Path:
+        """Return a folder on the disk that has all of the files."""
+        return self.root
+
+    def first_json(self, *names: str) -> dict[str, Any]:
+        """Return the first of these JSON files that the folder has, or an empty dict."""
+        for name in names:
+            if name in self:
+                return self.json(name)
+        return {}
 
     def digest(self, name: str) -> str:
         return Cache().digest(self.path(name))

@@ -9,7 +9,7 @@ import os
 import re
 import shutil
 from collections.abc import Iterator
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import onnx
@@ -18,6 +18,7 @@ from ultra_infer.base.cache import Cache
 from ultra_infer.base.errors import ModelError
 from ultra_infer.base.progress import progress
 from ultra_infer.ir.graph import Graph
+from ultra_infer.ir.model_file import weights_beside
 from ultra_infer.sources.folder import ModelFolder
 
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
@@ -70,8 +71,8 @@ class HubFolder(ModelFolder):
 
     def graph_path(self, name: str) -> Path:
         """The hub's cache is made of links, and engines refuse weights behind one. So those are copied."""
-        stem = Path(name).with_suffix("").as_posix()
-        weights = [file for file in self.files if file == f"{stem}.bin"] if name.endswith(".xml") else []
+        beside = weights_beside(PurePosixPath(name)).as_posix()
+        weights = [beside] if beside in self else []
         if name.endswith(".onnx"):
             # Not Graph.load, which would look for weights that have not been downloaded yet.
             tensors = Graph(onnx.load(self.path(name), load_external_data=False)).tensors()
@@ -79,14 +80,20 @@ class HubFolder(ModelFolder):
             weights = sorted((Path(name).parent / place).as_posix() for place in places)
         if not weights:
             return self.path(name)
+        return self._copy_of([name, *weights]) / name
 
+    def on_disk(self) -> Path:
+        """Download every file, and return a copy that has no links."""
+        return self._copy_of([name for name in self.files if not name.startswith(".")])
+
+    def _copy_of(self, names: list[str]) -> Path:
         def copy(new: Path) -> None:
-            for file in (name, *weights):
+            for file in names:
                 (new / file).parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(self.path(file), new / file)
 
-        key = [(file, self.digest(file)) for file in (name, *weights)]
-        return self._cache.folder("models", key, copy, self.name) / name
+        key = [(file, self.digest(file)) for file in names]
+        return self._cache.folder("models", key, copy, self.name)
 
 
 def _snapshots(repository: str) -> Path:

@@ -5,9 +5,14 @@ from typing import Any, TypeVar
 
 from ultra_infer.base.errors import UnsupportedError
 from ultra_infer.base.settings import SettingError, StrictModel, parse_settings
+from ultra_infer.sources.folder import ModelFolder
 
 Config = TypeVar("Config", bound=StrictModel)
 
+CONFIG_FILE = "config.json"
+TOKENIZER_FILE = "tokenizer.json"
+
+_NOT_TEXT_ENCODERS = ("HeadModel", "CLIPModel", "SiglipModel", "DecoderModel")
 _BOOKKEEPING = """
     architectures model_type transformers_version torch_dtype dtype id2label label2id num_labels problem_type
     name_or_path finetuning_task task_specific_params tokenizer_class prefix transformers.js_config
@@ -52,3 +57,20 @@ def labels_of(config: Mapping[str, Any]) -> list[str]:
     if not isinstance(names, Mapping) or set(names) != {str(index) for index in range(len(names))}:
         raise UnsupportedError("id2label in config.json must name each class from 0 up, with no gaps")
     return [str(names[str(index)]) for index in range(len(names))]
+
+
+def architecture_name(folder: ModelFolder) -> str | None:
+    """Return the transformers class that a checkpoint was saved from, such as ViTForImageClassification."""
+    names = folder.first_json(CONFIG_FILE).get("architectures")
+    return str(names[0]) if isinstance(names, list) and names else None
+
+
+def has_head(folder: ModelFolder, *endings: str) -> bool:
+    """Tell whether the name of a checkpoint's class ends in one of these, such as ForObjectDetection."""
+    return (architecture_name(folder) or "").endswith(endings)
+
+
+def is_text_encoder(folder: ModelFolder) -> bool:
+    """Tell whether a checkpoint has a tokenizer and no head, as BertModel does."""
+    has_tokenizer = TOKENIZER_FILE in folder or "vocab.txt" in folder
+    return has_tokenizer and has_head(folder, "Model") and not has_head(folder, *_NOT_TEXT_ENCODERS)

@@ -12,6 +12,7 @@ from ultra_infer.base.settings import StrictModel
 from ultra_infer.base.yaml_file import read_yaml
 from ultra_infer.compat.aliases import BACKEND_ALIASES
 from ultra_infer.contract.option import parse_backend
+from ultra_infer.sources.folder import ModelFolder
 
 FILE = "inference.yml"
 _TEXT_KEYS = ("label_list", "character_dict")
@@ -47,12 +48,12 @@ class ModelFile:
         self._path, self._values = path, read_yaml(path, _TEXT_KEYS).values
 
     @property
-    def task(self) -> str | None:
-        """None for one that only serves in a pipeline, such as OCR's."""
+    def kind(self) -> str | None:
+        """'classifier', 'detector' or 'segmenter'. It is None for a model that only serves in a pipeline."""
         after = self._values.get("PostProcess")
         if isinstance(after, Mapping) and after.keys() & {"Topk", "MultiLabelThreshOutput"}:
-            return "classify"
-        return "detect" if "Preprocess" in self._values else "segment" if "Deploy" in self._values else None
+            return "classifier"
+        return "detector" if "Preprocess" in self._values else "segmenter" if "Deploy" in self._values else None
 
     def defaults(self) -> dict[str, Any]:
         """As a deployment's keys, `preprocess` aside."""
@@ -78,7 +79,7 @@ class ModelFile:
             else:
                 typed = values["Preprocess"] if "Preprocess" in values else values["Deploy"]["transforms"]
                 listed = [(step["type"], {k: v for k, v in step.items() if k != "type"}) for step in typed]
-            known, steps = _DIALECTS[self.task or "classify"], Steps()
+            known, steps = _DIALECTS[self.kind or "classifier"], Steps()
             for name, settings in listed:
                 if name not in known:
                     raise UnsupportedError(f"{self._path} has the step {name}. Those known are {', '.join(known)}.")
@@ -96,6 +97,23 @@ class ModelFile:
             raise ModelError(
                 f"{self._path} is not as PaddleX writes it, or has an unknown setting: {error!r}"
             ) from error
+
+
+def model_file(folder: ModelFolder | None) -> ModelFile | None:
+    """Return a folder's inference.yml, if it has one."""
+    if folder is None or FILE not in folder:
+        return None
+    return ModelFile(folder.path(FILE))
+
+
+def kind_of(folder: ModelFolder) -> str | None:
+    """Return the `ModelFile.kind` of a PaddleX folder, and None for any other."""
+    file = model_file(folder)
+    return file.kind if file else None
+
+
+def has_paddle_weights(folder: ModelFolder) -> bool:
+    return any(name.endswith((".pdmodel", ".pdiparams")) for name in folder.files)
 
 
 def _pair(size: Any) -> list[int]:
@@ -139,13 +157,13 @@ def _resize_map(
 
 
 _DIALECTS: dict[str, dict[str, Callable[..., Steps]]] = {
-    "classify": {
+    "classifier": {
         "ResizeImage": _resize_image,
         "CropImage": lambda size=224: [{"center_crop": {"size": _pair(size)[::-1]}}],
         "NormalizeImage": _normalize_image,
         "ToCHWImage": list,
     },
-    "detect": {
+    "detector": {
         "Resize": lambda target_size, keep_ratio=False, interp=2: _resize(
             interp, size=_pair(target_size), keep_ratio=keep_ratio
         ),
@@ -154,5 +172,5 @@ _DIALECTS: dict[str, dict[str, Callable[..., Steps]]] = {
         "PadStride": lambda stride=32: [{"pad": {"multiple_of": max(stride, 1), "fill": None}}],
         "Permute": list,
     },
-    "segment": {"Resize": _resize_map, "Normalize": lambda mean=0.5, std=0.5: _normalize(mean, std)},
+    "segmenter": {"Resize": _resize_map, "Normalize": lambda mean=0.5, std=0.5: _normalize(mean, std)},
 }

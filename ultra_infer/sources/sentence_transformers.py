@@ -15,6 +15,10 @@ _MODES = {"cls": "cls", "cls_token": "cls", "mean": "mean", "mean_tokens": "mean
 _MODES |= {"lasttoken": "last"}
 
 
+def is_model(folder: ModelFolder) -> bool:
+    return "modules.json" in folder
+
+
 def embed_options(folder: ModelFolder, cache: Cache) -> dict[str, Any]:
     """An ONNX copy on the hub often lacks those files. They then come from the repository that it was made from."""
     config, words = (folder.json(name) if name in folder else {} for name in ("config.json", "tokenizer_config.json"))

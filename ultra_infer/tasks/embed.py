@@ -2,18 +2,29 @@
 
 import itertools
 import logging
-from collections.abc import Callable, Generator, Iterable, Sequence
-from typing import Any, Literal
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal, Self
 
 import numpy as np
 from pydantic import Field
 
+from ultra_infer.base.cache import Cache
 from ultra_infer.base.errors import InputError, ModelError
-from ultra_infer.base.settings import StrictModel
+from ultra_infer.ir.arrays import write_arrays
 from ultra_infer.ir.tensor import Array
 from ultra_infer.media.tokenizer import Tokenizer, checked_text
+from ultra_infer.models.recipes import TextEncoder
 from ultra_infer.runtime.graph_set import GraphSet
-from ultra_infer.tasks.task import MAIN, ItemError, Task
+from ultra_infer.sources import huggingface, sentence_transformers
+from ultra_infer.sources.folder import ModelFolder
+from ultra_infer.tasks.batching import run_or_isolate
+from ultra_infer.tasks.conventions import MAIN, Conventions, ModelSettings
+from ultra_infer.tasks.options import Options
+from ultra_infer.tasks.plan import Plan
+from ultra_infer.tasks.results import as_text
+from ultra_infer.tasks.task import Task
+from ultra_infer.tasks.tuning import Metric, Tally, Tuning
 
 logger = logging.getLogger(__name__)
 
@@ -24,12 +35,13 @@ _POOLINGS: dict[str, Callable[[Array], Array]] = {
     "max": lambda rows: rows.max(0),
     "last": lambda rows: rows[-1],
 }
+_DEFAULT_BATCH_SIZE = 32
 _SORTED_BATCHES = 8
 _CHARACTERS_A_TOKEN = 100
 """No more of a text than this for each token of `max_length` is looked at."""
 
 
-class EmbedOptions(StrictModel):
+class EmbedOptions(Options):
     pooling: Literal["mean", "cls", "max", "last"] = "mean"
     normalize: bool = True
     max_length: int = Field(512, ge=3, le=2**20)
@@ -38,9 +50,48 @@ class EmbedOptions(StrictModel):
     """What some models want before each text, such as 'query: '."""
 
 
+class EmbedderConventions(Conventions):
+    export_recipe = TextEncoder()
+    folder_marker = huggingface.TOKENIZER_FILE
+
+    def recognises_folder(self, folder: ModelFolder) -> bool:
+        return sentence_transformers.is_model(folder) or huggingface.is_text_encoder(folder)
+
+    def model_settings(self, folders: Mapping[str, ModelFolder], cache: Cache) -> ModelSettings:
+        if MAIN not in folders:
+            return ModelSettings()
+        return ModelSettings(options=sentence_transformers.embed_options(folders[MAIN], cache))
+
+
+def _cosine_distance(got: Array, expected: Array) -> Tally:
+    got = got.astype(np.float64)
+    expected = expected.astype(np.float64)
+    lengths = np.linalg.norm(got) * np.linalg.norm(expected)
+    cosine = got @ expected / (lengths or 1)
+    return float(np.maximum(1 - cosine, 0)), 1
+
+
+class EmbedderTuning(Tuning):
+    metric = Metric(
+        description="1 minus the lowest cosine",
+        limit=0.002,
+        unit="texts",
+        compare=_cosine_distance,
+        enough=16,
+        aggregate="worst",
+    )
+
+
 class Embedder(Task[str, Array]):
+    """Turns a text into a vector."""
+
     task = "embed"
     takes = "text"
+    api = "embeddings"
+    Options = EmbedOptions
+    output_suffixes = (".npz",)
+    conventions = EmbedderConventions()
+    tuning = EmbedderTuning()
 
     def __init__(self, graphs: GraphSet, tokenizer: Tokenizer, options: EmbedOptions, batch_size: int) -> None:
         signature = graphs.signature(MAIN)
@@ -55,6 +106,13 @@ class Embedder(Task[str, Array]):
         self._options, self._most = options, min(options.max_length, self._length or options.max_length)
         self._tokenizer = tokenizer.truncating(self._most)
 
+    @classmethod
+    def from_plan(cls, plan: Plan) -> Self:
+        options = plan.parse_options(EmbedOptions)
+        task = cls(plan.graphs, Tokenizer(plan.tokenizer_folder()), options, plan.batch_size or _DEFAULT_BATCH_SIZE)
+        task.load()
+        return task
+
     def load(self) -> None:
         self._graphs.load({MAIN: self._feed([self._encode(self.example())])})
 
@@ -66,7 +124,16 @@ class Embedder(Task[str, Array]):
         return len(self._encode(text, quietly=True))
 
     def example(self) -> str:
-        return "A short sentence about rivers, railways and the town that lies between them."
+        return str(self.item_reader().example())
+
+    def result_as_json(self, result: Array) -> Any:
+        return {"embedding": result.tolist()}
+
+    def result_as_text(self, result: Array) -> str:
+        return as_text({"embedding": result})
+
+    def save(self, result: Array, item: Any, path: Path) -> None:
+        write_arrays(path, {"embedding": result})
 
     def raw_outputs(self, text: str, /) -> list[Array]:
         return [self.predict(text)]
@@ -87,15 +154,11 @@ class Embedder(Task[str, Array]):
                     longest = 1.5 * len(results[order[0]]) + 8
                     indexes = [index for index in order[: self.batch_size] if len(results[index]) <= longest]
                     del order[: len(indexes)]
-                    for index, result in zip(indexes, self._each([results[i] for i in indexes]), strict=True):
+                    for index, result in zip(
+                        indexes, run_or_isolate(self._embed, [results[i] for i in indexes]), strict=True
+                    ):
                         results[index] = result
             yield from results
-
-    def _each(self, texts: Sequence[list[int]]) -> Sequence[Array | Exception]:
-        try:
-            return self._embed(texts)
-        except ItemError as error:
-            return [error] if len(texts) == 1 else [self._each([ids])[0] for ids in texts]
 
     def _encode(self, text: str, quietly: bool = False) -> list[int]:
         if not isinstance(text, str):

@@ -1,187 +1,208 @@
-"""What the tasks that take a picture share: reading ahead, and batching."""
+"""What the built-in tasks of one graph and one image share: preprocessing, reading ahead and batching."""
 
 import itertools
 from abc import abstractmethod
-from collections import defaultdict, deque
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any, Self
 
 import numpy as np
-from PIL import Image
+from pydantic import Field
 
-from ultra_infer.base.errors import InferenceError, InputError, ModelError
-from ultra_infer.base.settings import SettingError, StrictModel
-from ultra_infer.ir.shapes import ShapeRange
+from ultra_infer.base.errors import InferenceError, ModelError
+from ultra_infer.base.settings import SettingError
+from ultra_infer.base.user_code import UserCodeError
 from ultra_infer.ir.tensor import Array, TensorInfo, dtype_kind
-from ultra_infer.media.image import ChannelOrder, ImageLike, read_image
+from ultra_infer.media.image import ChannelOrder, ImageLike, can_be_reduced, read_image
 from ultra_infer.media.preprocess import Placement, Preprocessor
-from ultra_infer.runtime.graph_set import GraphSet
-from ultra_infer.tasks.task import MAIN, ItemError, Result, Task
+from ultra_infer.tasks.batching import read_ahead, run_in_groups
+from ultra_infer.tasks.conventions import MAIN
+from ultra_infer.tasks.options import Options
+from ultra_infer.tasks.plan import Plan
+from ultra_infer.tasks.results import PICTURE_SUFFIXES
+from ultra_infer.tasks.task import Result, Task
+from ultra_infer.tasks.tuning import Switch, Tuning
 
-Ready = TypeVar("Ready")
-Prepared = tuple[Array, Placement]
+Share = Annotated[float, Field(ge=0, le=1)]
 
 DEFAULT_BATCH_SIZE = 8
 _PIXELS_IN_A_BATCH = 2**21
 """Without a `batch_size`, large inputs go in smaller batches, as the engine's memory grows with their area."""
-_BESIDE_THE_PICTURE: dict[str, Callable[[Placement], object]] = {
-    "scale_factor": lambda placed: placed.scale[::-1],
-    "im_shape": lambda placed: np.rint(placed.scale * placed.picture)[::-1],
-    "pixel_mask": lambda placed: np.ones(placed.input[::-1]),
+_ASSUMED_SIZE = (1024, 1024)
+"""What an input whose size depends on the picture counts as, for choosing a batch size."""
+_EXTRA_INPUTS: dict[str, Callable[[Placement], object]] = {
+    "scale_factor": lambda placement: placement.scale[::-1],
+    "im_shape": lambda placement: np.rint(placement.scale * placement.picture)[::-1],
+    "pixel_mask": lambda placement: np.ones(placement.input[::-1]),
 }
+"""The inputs that some models take beside the picture, and how one picture's row of each is made."""
 
 
-class ImageOptions(StrictModel):
+class ImageOptions(Options):
     channel_order: ChannelOrder = "bgr"
     """The order of an image that is given as an array."""
     reduce_jpeg: bool = False
     """Whether a JPEG that is far larger than the model's input is decoded at a half, a quarter or an eighth."""
 
 
-def read_ahead(
-    read: Callable[[ImageLike], Ready], images: Iterable[ImageLike], ahead: int
-) -> Iterator[Ready | Exception]:
-    """In order. Another thread decodes the next ones while the caller works."""
-    remaining = iter(images)
-    pool, waiting = ThreadPoolExecutor(1, "ultra-infer-decode"), deque[Future[Ready]]()
-    try:
-        while True:
-            waiting.extend(pool.submit(read, image) for image in itertools.islice(remaining, ahead + 1 - len(waiting)))
-            if not waiting:
-                return
-            try:
-                yield waiting.popleft().result()
-            except InputError as error:
-                yield error
-    finally:
-        pool.shutdown(cancel_futures=True)
+class ImageTuning(Tuning):
+    """Adds reduced JPEG decoding and static shapes to what is tried."""
+
+    def switches(self, items: Sequence[Any], throughput: bool, options: Mapping[str, Any]) -> list[Switch]:
+        return [Switch("reduce_jpeg", lossy=True)] if any(map(can_be_reduced, items)) else []
+
+    def has_fixed_input_size(self, task: "ImageTask[Any]") -> bool:
+        return task.input_size is not None
+
+    def answer(self, task: Any, item: Any, hint: Any) -> Any:
+        return task.predict(item)
 
 
-def example_image() -> Image.Image:
-    """Smooth patches of colour, which move a network's outputs as a photo would."""
-    patches = np.random.default_rng(0).integers(0, 256, (12, 16, 3), np.uint8)
-    return Image.fromarray(patches).resize((640, 480), Image.Resampling.BICUBIC)
+@dataclass(frozen=True)
+class PreparedImage:
+    """One picture's input without a batch axis, and where the picture lies in it."""
+
+    pixels: Array
+    placement: Placement
 
 
 class ImageTask(Task[ImageLike, Result]):
-    """One graph, which takes preprocessed pictures."""
+    """A task of one graph that takes preprocessed pictures. A subclass writes `_postprocess`."""
 
     takes = "image"
+    deployment_keys = ("options", "labels", "preprocess")
+    output_suffixes = PICTURE_SUFFIXES
 
-    def __init__(
-        self,
-        graphs: GraphSet,
-        preprocess: Preprocessor,
-        options: ImageOptions,
-        batch_size: int | None,
-        shapes: Mapping[str, ShapeRange],
-    ) -> None:
-        signature = graphs.signature(MAIN)
-        self._outputs, self._preprocess, self._reading = signature.outputs, preprocess, options
-        self._extras = [info for info in signature.inputs if info.name in _BESIDE_THE_PICTURE]
-        own = [i for i in signature.inputs if i not in self._extras and i.name not in graphs.host_tensors]
-        self._input = _image_input(own, preprocess)
-        allowed, stated = shapes.get(self._input.name), (self._input.shape or (-1,))[0]
-        self._least_rows = max(stated, allowed.min[0] if allowed else 1)
-        height, width = preprocess.size or (1024, 1024)
-        usual = min(max(_PIXELS_IN_A_BATCH // (height * width), 1), DEFAULT_BATCH_SIZE)
-        most = stated if stated > 0 else allowed.max[0] if allowed else batch_size or usual
-        super().__init__(graphs, max(min(batch_size or usual, most), self._least_rows))
+    def __init__(self, plan: Plan, preprocessor: Preprocessor, options: ImageOptions) -> None:
+        signature = plan.graphs.signature(MAIN)
+        self._preprocessor = preprocessor
+        self._image_options = options
+        self._outputs = signature.outputs
+        self._extra_inputs = [info for info in signature.inputs if info.name in _EXTRA_INPUTS]
+
+        supplied = {*_EXTRA_INPUTS, *plan.graphs.host_tensors}
+        self._input = _image_input([info for info in signature.inputs if info.name not in supplied], preprocessor)
+
+        fixed_rows = self._input.shape[0] if self._input.shape else -1
+        allowed = plan.shapes.get(self._input.name)
+        self._min_rows = max(fixed_rows, allowed.min[0] if allowed else 1)
         self._trial_rows = allowed.opt[0] if allowed else 1
 
+        batch_size = plan.batch_size or _default_batch_size(preprocessor)
+        if fixed_rows > 0:
+            batch_size = min(batch_size, fixed_rows)
+        elif allowed:
+            batch_size = min(batch_size, allowed.max[0])
+        super().__init__(plan.graphs, max(batch_size, self._min_rows))
+
+    @classmethod
+    def from_plan(cls, plan: Plan) -> Self:
+        task = cls(plan)  # type: ignore[call-arg]  # A subclass finds its own preprocessor and options.
+        task.load()
+        return task
+
+    @property
+    def input_size(self) -> tuple[int, int] | None:
+        """The height and width that preprocessing gives, or None if they depend on the picture."""
+        return self._preprocessor.size
+
     def load(self) -> None:
-        self._graphs.load({MAIN: self._feed([self._prepare(example_image())] * self._trial_rows)})
+        """Load the graph. `backend: fastest` times the backends on the example."""
+        try:
+            trials = {MAIN: self._feed([self._prepare(self.example())] * self._trial_rows)}
+        except UserCodeError:  # A custom step may well refuse a made-up picture.
+            trials = {}
+        self._graphs.load(trials)
 
     def predict(self, image: ImageLike, /) -> Result:
-        prepared = self._prepare(image)
-        return self._finish(self._run([prepared])[0], prepared[1])
+        return self._predict_together([self._prepare(image)])[0]
 
     def example(self) -> ImageLike:
-        return example_image()
+        image: ImageLike = self.item_reader().example()
+        return image
 
     def raw_outputs(self, image: ImageLike, /) -> list[Array]:
         return self._run([self._prepare(image)])[0]
 
     @abstractmethod
-    def _finish(self, outputs: list[Array], placed: Placement) -> Result:
-        """`outputs` are one picture's."""
+    def _postprocess(self, outputs: list[Array], placement: Placement) -> Result:
+        """Return one picture's result from its outputs, which have no batch axis."""
 
-    def _rows(self, outputs: list[Array], count: int) -> list[list[Array]]:
-        for info, output in zip(self._outputs, outputs, strict=True):
-            if output.shape[:1] != (count,) and count > 1:
-                raise ModelError(f"the output {info.name!r} has no row for each picture. Set batch_size to 1.")
-        return [[out[row] if out.shape[:1] == (count,) else out for out in outputs] for row in range(count)]
+    def _split_rows(self, outputs: list[Array], count: int) -> list[list[Array]]:
+        """Return the outputs of each of a batch's `count` pictures."""
+        has_rows = [output.shape[:1] == (count,) for output in outputs]
+        if count > 1 and not all(has_rows):
+            name = self._outputs[has_rows.index(False)].name
+            raise ModelError(f"the output {name!r} has no row for each picture. Set batch_size to 1.")
+        return [
+            [output[row] if is_batched else output for output, is_batched in zip(outputs, has_rows, strict=True)]
+            for row in range(count)
+        ]
 
     def _predict_all(self, items: Iterable[ImageLike]) -> Generator[Result | Exception]:
-        ready = read_ahead(self._prepare, items, self.batch_size)
+        prepared = read_ahead(self._prepare, items, self.batch_size)
         with self._graphs.loop(MAIN):
-            while batch := list(itertools.islice(ready, self.batch_size)):
-                results: list[Result | Exception | Prepared] = list(batch)
-                alike = defaultdict[object, dict[int, Prepared]](dict)
-                for index, one in enumerate(batch):
-                    if not isinstance(one, Exception):
-                        alike[one[0].shape][index] = one
-                for group in alike.values():
-                    for index, result in zip(group, self._finish_all(list(group.values())), strict=True):
-                        results[index] = result
-                yield from results  # type: ignore[misc]
+            while batch := list(itertools.islice(prepared, self.batch_size)):
+                yield from run_in_groups(self._predict_together, batch, _input_shape)
 
-    def _finish_all(self, group: list[Prepared]) -> list[Result | Exception]:
-        try:
-            return [self._finish(row, placed) for row, (_, placed) in zip(self._run(group), group, strict=True)]
-        except ItemError as error:
-            return [error] if len(group) == 1 else [self._finish_all([one])[0] for one in group]
+    def _predict_together(self, images: list[PreparedImage]) -> list[Result]:
+        pairs = zip(self._run(images), images, strict=True)
+        return [self._postprocess(outputs, image.placement) for outputs, image in pairs]
 
-    def _prepare(self, image: ImageLike) -> Prepared:
-        needed = self._preprocess.needed if self._reading.reduce_jpeg else None
-        return self._preprocess(read_image(image, self._reading.channel_order, needed))
+    def _prepare(self, image: ImageLike) -> PreparedImage:
+        needed = self._preprocessor.needed if self._image_options.reduce_jpeg else None
+        picture = read_image(image, self._image_options.channel_order, needed)
+        return PreparedImage(*self._preprocessor(picture))
 
-    def _feed(self, group: Sequence[Prepared]) -> dict[str, Array]:
-        rows = [*group, *[group[-1]] * (self._least_rows - len(group))]
-        pixels = rows[0][0][None] if len(rows) == 1 else np.stack([pixels for pixels, _ in rows])
+    def _feed(self, images: Sequence[PreparedImage]) -> dict[str, Array]:
+        """Return the model's inputs. A model that needs more rows gets the last picture again as padding."""
+        padding = [images[-1]] * (self._min_rows - len(images))
+        rows = [*images, *padding]
+        pixels = rows[0].pixels[None] if len(rows) == 1 else np.stack([row.pixels for row in rows])
+
         feed = {self._input.name: pixels.astype(self._input.dtype, copy=False)}
-        for info in self._extras:
-            feed[info.name] = np.array([_BESIDE_THE_PICTURE[info.name](placed) for _, placed in rows], info.dtype)
+        for info in self._extra_inputs:
+            make_row = _EXTRA_INPUTS[info.name]
+            feed[info.name] = np.array([make_row(row.placement) for row in rows], info.dtype)
         return feed
 
-    def _run(self, group: Sequence[Prepared]) -> list[list[Array]]:
-        outputs = self._graphs.run(MAIN, self._feed(group))
-        return self._rows(outputs, max(len(group), self._least_rows))[: len(group)]
+    def _run(self, images: Sequence[PreparedImage]) -> list[list[Array]]:
+        outputs = self._graphs.run(MAIN, self._feed(images))
+        rows = self._split_rows(outputs, max(len(images), self._min_rows))
+        return rows[: len(images)]
 
-    def _check_finite(self, values: Array) -> None:
+    def _refuse_nan(self, values: Array) -> None:
         if np.isnan(values).any():
             raise InferenceError(f"the model gave NaN on {self.backend_name} in {self.precision}")
 
 
-def _image_input(inputs: Sequence[TensorInfo], preprocess: Preprocessor) -> TensorInfo:
-    """The model's picture input, checked against what preprocessing makes."""
-    shape = list(inputs[0].shape or (-1,) * 4) if len(inputs) == 1 else []
-    last = preprocess.layout.axes == "nhwc"
-    if len(shape) != 4 or shape[3 if last else 1] not in (3, -1):
-        wanted, other = ("height, width, 3", "nchw") if last else ("3, height, width", "nhwc")
-        mend = f" Add the step `layout: {{axes: {other}}}`." if len(shape) == 4 and 3 in shape[1::2] else ""
-        raise ModelError(
-            f"this task needs one input of shape [batch, {wanted}], got {', '.join(map(str, inputs))}.{mend}"
-        )
-    if (size := preprocess.size) and not inputs[0].accepts((shape[0], *size, 3) if last else (shape[0], 3, *size)):
-        raise SettingError(("preprocess",), f"the steps give {list(size)}, and the model takes {inputs[0]}")
-    if preprocess.normalizes and dtype_kind(inputs[0].dtype) != "float":
-        raise SettingError(("preprocess",), f"normalize gives floats, and the model takes {inputs[0]}. Remove it.")
-    return inputs[0]
+def _input_shape(image: PreparedImage) -> tuple[int, ...]:
+    return image.pixels.shape
 
 
-class Labels:
-    """Class names. Without them, a class is called by its number."""
+def _default_batch_size(preprocessor: Preprocessor) -> int:
+    height, width = preprocessor.size or _ASSUMED_SIZE
+    return min(max(_PIXELS_IN_A_BATCH // (height * width), 1), DEFAULT_BATCH_SIZE)
 
-    def __init__(self, names: Sequence[str] | None) -> None:
-        self.names = names
 
-    def check(self, classes: int) -> None:
-        if self.names is not None and len(self.names) != classes:
-            raise SettingError(("labels",), f"there are {len(self.names)} labels for {classes} classes")
+def _image_input(inputs: Sequence[TensorInfo], preprocessor: Preprocessor) -> TensorInfo:
+    """Return the model's picture input, after checking it against what preprocessing makes."""
+    shape: tuple[int, ...] = ()
+    if len(inputs) == 1:
+        shape = inputs[0].shape or (-1, -1, -1, -1)
+    channels_last = preprocessor.layout.axes == "nhwc"
 
-    def of(self, ids: Sequence[int]) -> list[str]:
-        if self.names is not None and max(ids, default=0) >= len(self.names):
-            raise SettingError(("labels",), f"there are {len(self.names)} labels, and the model gave class {max(ids)}")
-        return [self.names[index] if self.names else str(index) for index in ids]
+    if len(shape) != 4 or shape[3 if channels_last else 1] not in (3, -1):
+        axes, other_layout = ("height, width, 3", "nchw") if channels_last else ("3, height, width", "nhwc")
+        message = f"this task needs one input of shape [batch, {axes}], got {', '.join(map(str, inputs))}."
+        if len(shape) == 4 and 3 in (shape[1], shape[3]):
+            message += f" Add the step `layout: {{axes: {other_layout}}}`."
+        raise ModelError(message)
+
+    image_input = inputs[0]
+    size = preprocessor.size
+    if size and not image_input.accepts((shape[0], *size, 3) if channels_last else (shape[0], 3, *size)):
+        raise SettingError(("preprocess",), f"the steps give {list(size)}, and the model takes {image_input}")
+    if preprocessor.normalizes and dtype_kind(image_input.dtype) != "float":
+        raise SettingError(("preprocess",), f"normalize gives floats, and the model takes {image_input}. Remove it.")
+    return image_input

@@ -1,5 +1,6 @@
 """Semantic segmentation."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -8,15 +9,22 @@ import numpy as np
 from PIL import Image
 
 from ultra_infer.base.errors import ModelError
-from ultra_infer.ir.shapes import ShapeRange
 from ultra_infer.ir.tensor import Array, dtype_kind
 from ultra_infer.media.drawing import caption, tint
 from ultra_infer.media.image import ChannelOrder, ImageLike, read_image
-from ultra_infer.media.preprocess import Placement, Preprocessor
+from ultra_infer.media.preprocess import Placement
 from ultra_infer.media.resampling import along
-from ultra_infer.runtime.graph_set import GraphSet
-from ultra_infer.tasks.image_task import ImageOptions, ImageTask, Labels
+from ultra_infer.models.recipes import ImageModel
+from ultra_infer.sources import huggingface, paddlex
+from ultra_infer.sources.folder import ModelFolder
+from ultra_infer.tasks.conventions import Conventions
+from ultra_infer.tasks.image_settings import Labels, find_labels, find_preprocessor
+from ultra_infer.tasks.image_task import ImageOptions, ImageTask, ImageTuning
+from ultra_infer.tasks.plan import Plan
+from ultra_infer.tasks.tuning import Metric, Tally
 
+_COMPARED_MAP_SIDE = 256
+"""`tune` keeps every input's label map, so it thins them to at most this many values a side."""
 _VALUES_AT_ONCE = 2**20
 """Every class at every pixel of a large photo would take gigabytes."""
 
@@ -54,33 +62,53 @@ class Segmentation:
         return "\n".join(f"{np.mean(self.label_map == index):7.2%}  {name}" for index, name in self.labels.items())
 
 
+class SegmenterConventions(Conventions):
+    export_recipe = ImageModel("AutoModelForSemanticSegmentation", ("logits",), dynamic_size="with_shortest_edge")
+
+    def recognises_folder(self, folder: ModelFolder) -> bool:
+        return huggingface.has_head(folder, "ForSemanticSegmentation") or paddlex.kind_of(folder) == "segmenter"
+
+
+def _compare_label_maps(got: Array, expected: Array) -> Tally:
+    return float(np.mean(got != expected)), 1
+
+
+class SegmenterTuning(ImageTuning):
+    metric = Metric(
+        description="the share of changed pixels", limit=0.01, unit="pictures", compare=_compare_label_maps, enough=8
+    )
+
+    def answer(self, task: "Segmenter", item: Any, hint: None) -> Array:
+        label_map = task.predict(item).label_map
+        step = math.ceil(max(label_map.shape) / _COMPARED_MAP_SIDE)
+        return np.array(label_map[::step, ::step])
+
+
 class Segmenter(ImageTask[Segmentation]):
+    """Gives each pixel of a picture a class."""
+
     task = "segment"
+    Options = SegmentOptions
+    conventions = SegmenterConventions()
+    tuning = SegmenterTuning()
 
-    def __init__(
-        self,
-        graphs: GraphSet,
-        preprocess: Preprocessor,
-        labels: Labels,
-        options: SegmentOptions,
-        batch_size: int | None,
-        shapes: Mapping[str, ShapeRange],
-    ) -> None:
-        super().__init__(graphs, preprocess, options, batch_size, shapes)
-        self._labels, self._options = labels, options
+    def __init__(self, plan: Plan) -> None:
+        self._options = plan.parse_options(SegmentOptions)
+        super().__init__(plan, find_preprocessor(plan), self._options)
+        self._labels = Labels(find_labels(plan))
 
-    def _finish(self, outputs: list[Array], placed: Placement) -> Segmentation:
+    def _postprocess(self, outputs: list[Array], placement: Placement) -> Segmentation:
         values, is_labels = outputs[0], dtype_kind(outputs[0].dtype) != "float"
         values = values[None] if values.ndim == 2 else values
         if values.ndim != 3 or (is_labels and 1 not in values.shape[::2]):
             raise ModelError(f"a segmenter gives [batch, classes, height, width] or labels, got {self._outputs[0]}")
-        last = values.shape[0] != 1 if is_labels else self._preprocess.layout.axes == "nhwc" and outputs[0].ndim == 3
+        last = values.shape[0] != 1 if is_labels else self._preprocessor.layout.axes == "nhwc" and outputs[0].ndim == 3
         values = values.transpose(2, 0, 1) if last else values
         # Where the middle of each of the picture's columns and rows falls in the output.
         spots = [
             ((np.arange(side) + 0.5) * scale + offset) * cells / extent
             for side, scale, offset, cells, extent in zip(
-                placed.picture, placed.scale, placed.offset, values.shape[:0:-1], placed.input, strict=True
+                placement.picture, placement.scale, placement.offset, values.shape[:0:-1], placement.input, strict=True
             )
         ]
         if is_labels:
@@ -94,11 +122,11 @@ class Segmenter(ImageTask[Segmentation]):
             maps[(spots[1] < 0) | (spots[1] > values.shape[1])] = unseen
         ids, counts = np.unique(label_map[label_map >= 0], return_counts=True)
         found = ids[np.argsort(-counts, kind="stable")].tolist()
-        names = dict(zip(found, self._labels.of(found), strict=True))
+        names = dict(zip(found, self._labels.names_of(found), strict=True))
         return Segmentation(label_map, score_map, names, self._options.channel_order)
 
     def _best(self, values: Array, spots: Sequence[Array]) -> tuple[Array, Array]:
-        self._check_finite(values)
+        self._refuse_nan(values)
         activation = self._options.activation
         shares = values.min() >= 0 and (values.max() <= 1 if len(values) == 1 else np.allclose(values.sum(0), 1, 0.02))
         as_is = activation == "none" or (activation == "auto" and shares)

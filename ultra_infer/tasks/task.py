@@ -1,4 +1,8 @@
-"""What every task has in common, and the task of a bare model."""
+"""The contract that every task signs, built in or not.
+
+The loader, the tools, the server and the command line know no task by name. Whatever they need to know, they ask
+here, and every answer has a working default.
+"""
 
 import contextlib
 import itertools
@@ -6,108 +10,232 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any, ClassVar, Generic, Self, TypeVar
+from typing import Any, ClassVar, Generic, Literal, Self, TypeVar
 
-from ultra_infer.base.errors import InferenceError, InputError, choose
-from ultra_infer.ir.shapes import ShapeRange
-from ultra_infer.ir.tensor import Array, TensorInfo
-from ultra_infer.runtime.graph_set import GraphSet
-from ultra_infer.runtime.inputs import sample_inputs
+import pydantic
+from PIL import Image
 
-MAIN = "model"
-"""The role of a task's only graph."""
+from ultra_infer.base.errors import ConfigError, InferenceError, InputError, choose, suggest
+from ultra_infer.ir.tensor import Array
+from ultra_infer.runtime.graph_set import GraphSet, Observer
+from ultra_infer.tasks import options, results
+from ultra_infer.tasks.benchmark import Benchmark
+from ultra_infer.tasks.conventions import Conventions
+from ultra_infer.tasks.items import Item, ItemReader
+from ultra_infer.tasks.plan import Plan
+from ultra_infer.tasks.readers import READERS
+from ultra_infer.tasks.tuning import Tuning
 
-Item = TypeVar("Item")
+Input = TypeVar("Input")
 Result = TypeVar("Result")
+
 ItemError = (InputError, InferenceError)
+"""The errors that fail one item, and leave the task usable."""
+
+_BATCHES_AT_ONCE = 4
 
 
-class Task(ABC, Generic[Item, Result]):
+class Task(ABC, Generic[Input, Result]):
     """Pre- and post-processing around one or more graphs. `ultra_infer.load` makes one."""
 
-    task: ClassVar[str]
-    """Its name in a deployment file."""
+    task: str
+    """Its name: that of its entry point, or else of its class."""
     takes: ClassVar[str]
-    """What an item is: 'image', 'text', 'prompt' (texts and images, or a chat) or 'arrays'."""
+    """The kind of item: 'image', 'text', 'audio', 'arrays' or 'json'. Any other kind needs its own `item_reader`."""
+    gives: ClassVar[Literal["data", "image"]] = "data"
+    """An image cannot be printed, so `run` asks for --output before it makes one."""
+    api: ClassVar[Literal["predict", "tensors", "embeddings", "chat"]] = "predict"
+    """Which of the server's protocols it speaks. docs/extending.md lists what each needs of a task."""
 
-    _recipe: tuple[Any, ...] | None = None
+    Options: ClassVar[type[pydantic.BaseModel]] = options.Options
+    """The schema of the deployment's `options`."""
+    deployment_keys: ClassVar[tuple[str, ...]] = ("options",)
+    """Which of `options`, `labels`, `preprocess` and `uses` it reads. A deployment that sets another is refused."""
+    output_suffixes: ClassVar[tuple[str, ...]] = ()
+    """The files that `save` can write, the usual one first. With none, that depends on the result."""
+    measurement_keys: ClassVar[tuple[str, ...]] = ()
+    """The keys of a result that measure the run. `batch` writes them beside the result, and not in it."""
+
+    conventions: ClassVar[Conventions] = Conventions()
+    tuning: ClassVar[Tuning] = Tuning()
+    benchmark: ClassVar[Benchmark] = Benchmark()
+
+    _reload: tuple[Callable[..., Any], tuple[Any, ...]] | None = None
+
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        super().__init_subclass__(**keywords)
+        if "task" not in vars(cls):
+            cls.task = cls.__name__
 
     def __init__(self, graphs: GraphSet, batch_size: int = 1) -> None:
         self._graphs = graphs
         self.batch_size = batch_size
 
-    @abstractmethod
-    def predict(self, item: Item, /) -> Result: ...
+    # Loading
 
-    @abstractmethod
-    def example(self) -> Item:
-        """A made-up item, for warming up and timing."""
+    @classmethod
+    def from_plan(cls, plan: Plan) -> Self:
+        """Build the task for a deployment, and load its graphs."""
+        task = cls(plan.graphs, plan.batch_size or 1)
+        plan.graphs.load()
+        return task
 
-    @abstractmethod
-    def raw_outputs(self, item: Item, /) -> list[Array]:
-        """The model's numbers before post-processing, for comparing backends and precisions."""
+    @classmethod
+    def for_parts(cls) -> "type[Task[Any, Any]]":
+        """Return the task that `export` names for a folder of several graphs."""
+        return cls
 
-    def graph_inputs(self, item: Item, /) -> dict[str, Mapping[str, Any]]:
-        """By role, what each graph is first given for this item."""
-        return self._inputs_during(lambda: self.raw_outputs(item))
-
-    def _inputs_during(self, call: Callable[[], object]) -> dict[str, Mapping[str, Any]]:
-        given: dict[str, Mapping[str, Any]] = {}
-
-        def keep(role: str, inputs: Mapping[str, Any], outputs: object) -> None:
-            given.setdefault(role, inputs)
-
-        with self._graphs.observing(keep):
-            call()
-        return given
-
-    def dumping(self) -> AbstractContextManager[dict[str, Array]]:
-        """Yields a dict that gets the tensors which the deployment's `dumps` name, as this thread makes them."""
-        return self._graphs.dumping()
+    def pickle_as(self, function: Callable[..., Self], *arguments: Any) -> None:
+        """Make the task pickle as a call that loads it again, since an engine cannot be pickled."""
+        self._reload = (function, arguments)
 
     def warm_up(self) -> None:
-        """Makes the choices and the programs that wait for a first item, where an example can be made up."""
-        with contextlib.suppress(InputError):
+        """Run the example once, if there is one, so that no choice or compilation waits for the first real item."""
+        with contextlib.suppress(*ItemError):
             self.batch_predict([self.example()], errors="return")
 
-    def batch_predict(self, items: Iterable[Item], *, errors: str = "raise") -> list[Any]:
-        """A result for each item. With `errors="return"`, a bad item's error stands in its place."""
+    # Predicting
+
+    @abstractmethod
+    def predict(self, item: Input, /) -> Result:
+        """Return the result for one item."""
+
+    @abstractmethod
+    def example(self) -> Input:
+        """Return a made-up item, for warming up and timing."""
+
+    def batch_predict(self, items: Iterable[Input], *, errors: str = "raise") -> list[Any]:
+        """Return a result for each item. With `errors="return"`, a bad item's error stands in its place."""
         return self._collect(self._predict_all(self._checked(items, errors)), errors)
 
-    def _checked(self, items: Iterable[Item], errors: str) -> Iterable[Item]:
-        _keeps(errors)
-        if isinstance(items, str | bytes | Path | Mapping) or not isinstance(items, Iterable):
-            raise InputError(f"batch_predict takes a list of items, got {type(items).__name__}. Use predict.")
-        return items
+    def predict_items(self, items: Sequence[Item]) -> list[Any]:
+        """Return the result or the error of each item that a command or the server has read."""
+        return without_item_numbers(self.batch_predict([item.value for item in items], errors="return"))
 
-    def _collect(self, outcomes: Generator[Result | Exception], errors: str) -> list[Any]:
-        results: list[Any] = []
-        with contextlib.closing(outcomes):
-            for result in outcomes:
-                if isinstance(result, ItemError):
-                    cause, result = result, type(result)(f"item {len(results)}: {result}")
-                    result.__cause__ = cause
-                    if not _keeps(errors):
-                        raise result
-                results.append(result)
-        return results
+    @property
+    def items_at_once(self) -> int:
+        """How many items a command hands over at a time: several batches, so that one is read while another runs."""
+        return self.batch_size * _BATCHES_AT_ONCE
 
-    def _predict_all(self, items: Iterable[Item]) -> Generator[Result | Exception]:
-        """In order, each item's result or its error."""
+    def _predict_all(self, items: Iterable[Input]) -> Generator[Result | Exception]:
+        """Yield each item's result or error, in order. A task whose model takes batches overrides this."""
         remaining = iter(items)
         while batch := list(itertools.islice(remaining, self.batch_size)):
             yield from self._predict_batch(batch)
 
-    def _predict_batch(self, items: Sequence[Item]) -> Iterable[Result | Exception]:
-        """At most `batch_size` items. A task whose model takes batches runs them together."""
+    def _predict_batch(self, items: Sequence[Input]) -> Iterable[Result | Exception]:
+        """Yield the outcomes of at most `batch_size` items."""
         for item in items:
             try:
                 yield self.predict(item)
             except ItemError as error:
                 yield error
 
+    def _checked(self, items: Iterable[Input], errors: str) -> Iterable[Input]:
+        """Return the items, after checking the arguments of `batch_predict`."""
+        _returns_errors(errors)
+        if isinstance(items, str | bytes | Path | Mapping) or not isinstance(items, Iterable):
+            raise InputError(f"batch_predict takes a list of items, got {type(items).__name__}. Use predict.")
+        return items
+
+    def _collect(self, outcomes: Generator[Result | Exception], errors: str) -> list[Any]:
+        """Return the outcomes as a list. Each error gets its item's number, and is raised unless `errors` says not."""
+        collected: list[Any] = []
+        with contextlib.closing(outcomes):
+            for number, outcome in enumerate(outcomes):
+                if not isinstance(outcome, ItemError):
+                    collected.append(outcome)
+                    continue
+                numbered = type(outcome)(f"item {number}: {outcome}")
+                numbered.__cause__ = outcome
+                if not _returns_errors(errors):
+                    raise numbered
+                collected.append(numbered)
+        return collected
+
+    # Reading items, and showing results
+
+    @classmethod
+    def item_reader(cls) -> ItemReader:
+        """Return what reads this task's items from arguments, rows and requests."""
+        takes = getattr(cls, "takes", None)
+        if not isinstance(takes, str):
+            raise ConfigError(f"{cls.__name__} must say what it takes, as in takes = 'image'. {suggest('', READERS)}")
+        if takes not in READERS:
+            raise ConfigError(f"{cls.__name__} takes {takes!r}, which is no kind of item. {suggest(takes, READERS)}")
+        return READERS[takes]
+
+    def decode_item(self, item: Input) -> Any:
+        """Return an item in the form that `draw` and `save` get, such as a PIL image for a path."""
+        return self.item_reader().decode(item, getattr(self, "options", None))
+
+    def result_as_json(self, result: Result) -> Any:
+        """Return a result as plain data, for --json, batch jobs and the server."""
+        if isinstance(result, Image.Image):
+            return {"width": result.width, "height": result.height}
+        return results.as_plain(result)
+
+    def result_as_text(self, result: Result) -> str:
+        """Return a result as `run` prints it."""
+        return results.as_text(result)
+
+    def draw(self, result: Result, item: Any) -> Image.Image | None:
+        """Return a picture of a result, or None if it has none. The default calls the result's own `draw`."""
+        if isinstance(result, Image.Image):
+            return result
+        return result.draw(item) if hasattr(result, "draw") else None
+
+    def save(self, result: Result, item: Any, path: Path) -> None:
+        """Write a result for `run --output`: as a picture, by its own `save`, or as JSON, text or arrays."""
+        picture = self.draw(result, item) if path.suffix.lower() in results.PICTURE_SUFFIXES else None
+        if picture is not None:
+            picture.save(path)
+        elif hasattr(result, "save"):
+            result.save(path)
+        else:
+            results.write_result(result, path)
+
+    def output_suffix(self, result: Result) -> str:
+        """Return the suffix of a result's file, where --output names only a folder."""
+        if self.output_suffixes:
+            return self.output_suffixes[0]
+        if isinstance(result, Image.Image) or hasattr(result, "draw") or type(self).draw is not Task.draw:
+            return ".png"
+        if hasattr(result, "save"):
+            return ""  # Only that method knows its format.
+        return ".json" if results.arrays_of(result) is None else ".npz"
+
+    # Looking inside
+
+    @abstractmethod
+    def raw_outputs(self, item: Input, /) -> list[Array]:
+        """Return the model's numbers before post-processing, for comparing backends and precisions."""
+
+    def graph_inputs(self, item: Input, /) -> dict[str, Mapping[str, Any]]:
+        """Return what each graph is first given for this item, by role."""
+        return self._inputs_during(lambda: self.raw_outputs(item))
+
+    def observing(self, observe: Observer) -> AbstractContextManager[None]:
+        """Within the block, `observe` gets the role, inputs and outputs of each graph that this thread runs."""
+        return self._graphs.observing(observe)
+
+    def dumping(self) -> AbstractContextManager[dict[str, Array]]:
+        """Yield a dict that gets the tensors which the deployment's `dumps` name, as this thread makes them."""
+        return self._graphs.dumping()
+
+    def _inputs_during(self, call: Callable[[], object]) -> dict[str, Mapping[str, Any]]:
+        first_inputs: dict[str, Mapping[str, Any]] = {}
+
+        def keep_first(role: str, inputs: Mapping[str, Any], outputs: object) -> None:
+            first_inputs.setdefault(role, inputs)
+
+        with self.observing(keep_first):
+            call()
+        return first_inputs
+
     @property
     def backend_name(self) -> str:
+        """The backends in use, joined by '+' if the graphs differ."""
         return self._graphs.backend_name
 
     @property
@@ -119,6 +247,7 @@ class Task(ABC, Generic[Item, Result]):
         return self._graphs.precision
 
     def close(self) -> None:
+        """Free the engines. A second call does nothing."""
         self._graphs.close()
 
     def __enter__(self) -> Self:
@@ -128,60 +257,18 @@ class Task(ABC, Generic[Item, Result]):
         self.close()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """It pickles as its configuration, and loads again where it is unpickled."""
-        if self._recipe is None:
+        if self._reload is None:
             raise TypeError("only a task that came from `load` can be pickled")
-        return self._recipe
+        return self._reload
 
     def __repr__(self) -> str:
         return f"<{self.task} task on {self.backend_name}, {self.precision}>"
 
 
-def _keeps(errors: str) -> bool:
+def without_item_numbers(outcomes: Iterable[Any]) -> list[Any]:
+    """Undo the numbering of errors by `batch_predict`, for a caller that names the items itself."""
+    return [outcome.__cause__ or outcome if isinstance(outcome, Exception) else outcome for outcome in outcomes]
+
+
+def _returns_errors(errors: str) -> bool:
     return choose("value for errors", errors, ("raise", "return")) == "return"
-
-
-class TensorResult(dict[str, Array]):
-    """Arrays by output name."""
-
-    def to_dict(self) -> dict[str, Any]:
-        return {name: array.tolist() for name, array in self.items()}
-
-
-class TensorTask(Task[Mapping[str, Any], TensorResult]):
-    task = "tensor"
-    takes = "arrays"
-    _role: ClassVar[str | None] = MAIN
-
-    def __init__(self, graphs: GraphSet, shapes: Mapping[str, ShapeRange]) -> None:
-        super().__init__(graphs)
-        self._shapes, self._signature = shapes, graphs.signature(self._role)
-
-    @property
-    def inputs(self) -> list[TensorInfo]:
-        """Those that the host tensors do not hold."""
-        return [info for info in self._signature.inputs if info.name not in self._graphs.host_tensors]
-
-    @property
-    def outputs(self) -> list[TensorInfo]:
-        return list(self._signature.outputs)
-
-    def predict(self, inputs: Mapping[str, Any], /) -> TensorResult:
-        names = (info.name for info in self.outputs)
-        return TensorResult(zip(names, self.raw_outputs(inputs), strict=True))
-
-    def example(self) -> Mapping[str, Any]:
-        if (inputs := sample_inputs(self.inputs, self._shapes)) is None:
-            dynamic = ", ".join(str(info) for info in self.inputs if not info.is_static)
-            raise InputError(f"the model has dynamic inputs ({dynamic}). Give an .npz file, or set `shapes`.")
-        return inputs
-
-    def raw_outputs(self, inputs: Mapping[str, Any], /) -> list[Array]:
-        return self._graphs.run(self._role, inputs)
-
-
-class ChainTask(TensorTask):
-    """Graphs in order, wired by their tensors' names."""
-
-    task = "chain"
-    _role = None

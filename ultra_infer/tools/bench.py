@@ -1,92 +1,105 @@
 """Measuring one deployment on each backend and precision, each in a process of its own."""
 
 import multiprocessing
-import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from ultra_infer.base.errors import BackendUnavailableError, UnsupportedError
-from ultra_infer.base.machine import peak_memory
 from ultra_infer.base.progress import progress
-from ultra_infer.contract.option import FLOAT_PRECISIONS
+from ultra_infer.contract.option import RuntimeOption
 from ultra_infer.deploy.description import describe
 from ultra_infer.deploy.loading import load
-from ultra_infer.deploy.plan import make_plan
+from ultra_infer.deploy.resolving import resolve
 from ultra_infer.ir.tensor import Array
-from ultra_infer.runtime.agreement import relative_error
 from ultra_infer.runtime.selection import Candidate, candidates
-from ultra_infer.runtime.timing import time_calls
+from ultra_infer.tasks.benchmark import Benchmark, Measurement
+from ultra_infer.tasks.items import ItemReader
 
-REFUSED = (BackendUnavailableError, UnsupportedError, BrokenProcessPool)
+_REFUSALS = (BackendUnavailableError, UnsupportedError, BrokenProcessPool)
 
 
 @dataclass(frozen=True)
-class Measurement:
-    backend: str
+class _Reference:
+    """What the reference run has settled for every row."""
+
+    item: Any
+    probe: Any
+    outputs: list[Array]
     precision: str
-    load_seconds: float | None = None
-    latency_ms: float | None = None
-    """The median for one item, pre- and post-processing included."""
-    latency_quartiles_ms: tuple[float, float] | None = None
-    items_per_second: float | None = None
-    """Through `batch_predict`."""
-    peak_memory_bytes: int | None = None
-    error: float | None = None
-    """The relative error against the best-ranked backend at the model's own precision."""
-    refused: str | None = None
 
 
 def bench(
-    source: str, overrides: Mapping[str, Any], read_item: Callable[[str], Any] | None, seconds: float
-) -> list[Measurement]:
-    """An override of backend or precision narrows the comparison.
+    source: str, overrides: Mapping[str, Any], read_item: Callable[[ItemReader], Any] | None, seconds: float
+) -> list[dict[str, Any]]:
+    """Return a row of figures for each backend and precision. An override of either narrows the comparison.
 
-    `read_item` gets the task's kind of item. Without it, the task's example is timed.
+    `read_item` gets the task's reader, and returns what to time. Without it, the task chooses.
     """
-    ranked, baseline = rivals(source, overrides)
-    with load(source, **{**overrides, "backend": baseline, "precision": None}) as task:
-        item = read_item(task.takes) if read_item else task.example()
-        expected, stored = task.raw_outputs(item), task.precision
-    settings: list[tuple[str, str | None]] = []
-    for one in ranked:
-        others = [name for name in FLOAT_PRECISIONS if name in one.support.precisions and name != stored]
-        wanted = [overrides["precision"]] if overrides.get("precision") else [None, *others]
-        settings += [(one.name, precision) for precision in wanted]
+    deployment = resolve(describe(source, overrides))
+    benchmark = deployment.task.cls.benchmark
+    first_graph = next(iter(deployment.all_graphs().values()))
+    backends = rival_backends(first_graph.snapshot(), overrides.get("backend"))
+
+    # The reference is the best-ranked backend, unless the rival is one that runs only when it is named.
+    reference_backend = backends[0].name if backends[0].support.rank is None else None
+    settings = {**overrides, "backend": reference_backend, "precision": benchmark.reference_precision}
+    with load(source, **settings) as task:
+        item = read_item(task.item_reader()) if read_item else benchmark.default_item(task)
+        probe = benchmark.probe(task, item)
+        reference = _Reference(item, probe, benchmark.outputs(task, probe), task.precision)
+
+    combinations: list[tuple[str, str | None]] = []
+    for backend in backends:
+        precisions = benchmark.precisions(backend.support.precisions, reference.precision)
+        if overrides.get("precision"):
+            precisions = [overrides["precision"]]
+        combinations += [(backend.name, precision) for precision in precisions]
+
     rows = []
-    with progress("Measuring", len(settings)) as advance:
-        for backend, precision in settings:
-            chosen = {**overrides, "backend": backend, "precision": precision}
-            try:
-                with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-                    row, outputs = pool.submit(_measure, source, chosen, item, seconds).result()
-                rows.append(replace(row, error=relative_error(outputs, expected)))
-            except REFUSED as error:
-                rows.append(Measurement(backend, precision or stored, refused=str(error)))
+    with progress("Measuring", len(combinations)) as advance:
+        for name, precision in combinations:
+            settings = {**overrides, "backend": name, "precision": precision}
+            rows.append(_row(source, settings, benchmark, reference, seconds))
             advance(1)
     return rows
 
 
-def rivals(source: str, overrides: Mapping[str, Any]) -> tuple[list[Candidate], str | None]:
-    """The backends to measure, and the one to judge them by: None is the best-ranked."""
-    option = next(iter(make_plan(describe(source, overrides)).graphs.values())).snapshot()
-    # A file's own backend is one rival among the others, unless it is one that runs only when named.
-    named = overrides.get("backend") or (option.backend if candidates(option)[0].support.rank is None else None)
-    ranked = candidates(replace(option, backend=named).snapshot())
-    return ranked, named if ranked[0].support.rank is None else None
+def rival_backends(option: RuntimeOption, named: str | None) -> list[Candidate]:
+    """Return the backends to compare, best-ranked first. `named` is the one that a flag fixes.
+
+    A deployment's own backend is one rival among the others, unless it is one that runs only when it is named.
+    """
+    if named is None and candidates(option)[0].support.rank is None:
+        named = option.backend
+    return candidates(replace(option, backend=named).snapshot())
 
 
-def _measure(source: str, overrides: dict[str, Any], item: Any, seconds: float) -> tuple[Measurement, list[Array]]:
-    start = time.perf_counter()
-    with peak_memory() as peak, load(source, **overrides) as task:
-        loading = time.perf_counter() - start
-        outputs = task.raw_outputs(item)
-        one = time_calls(lambda: task.predict(item), seconds * 2 / 3)
-        batch = [item] * task.batch_size
-        task.batch_predict(batch)
-        many = time_calls(lambda: task.batch_predict(batch), seconds / 3, at_least=2)
-        quartiles = (one.low * 1e3, one.high * 1e3)
-        row = Measurement(task.backend_name, task.precision, loading, one.median * 1e3, quartiles)
-    return replace(row, items_per_second=len(batch) / many.median, peak_memory_bytes=peak[0]), outputs
+def _row(
+    source: str, settings: dict[str, Any], benchmark: Benchmark, reference: _Reference, seconds: float
+) -> dict[str, Any]:
+    row = {
+        "backend": settings["backend"],
+        "precision": settings["precision"] or reference.precision,
+        **dict.fromkeys(benchmark.figures),
+        "refused": None,
+    }
+    try:
+        if benchmark.rebuilds_for_precision:
+            load(source, **settings).close()  # This builds the graph, so that building is not measured.
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            measurement = pool.submit(_measure, source, settings, reference.item, reference.probe, seconds).result()
+    except _REFUSALS as error:
+        return row | {"refused": str(error)}
+
+    row |= {"backend": measurement.backend, "precision": measurement.precision}
+    return row | measurement.figures | benchmark.errors(measurement.outputs, reference.outputs)
+
+
+def _measure(source: str, settings: dict[str, Any], item: Any, probe: Any, seconds: float) -> Measurement:
+    """Run in the row's own process. The task's class is imported anew there, so its benchmark is found anew."""
+    benchmark = resolve(describe(source, settings)).task.cls.benchmark
+    return benchmark.measure(partial(load, source, **settings), item, probe, seconds)

@@ -7,7 +7,7 @@ import site
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from ultra_infer.base.errors import BackendUnavailableError, ConfigError
 from ultra_infer.base.extras import require
 from ultra_infer.base.machine import usable_cores
 from ultra_infer.deploy.description import Description
-from ultra_infer.deploy.plan import make_plan
+from ultra_infer.deploy.resolving import resolve
 
 LOCAL = "local"
 ON_THIS_MACHINE = {
@@ -39,11 +39,8 @@ class Needs:
 
 def for_workers(descriptions: Sequence[Description]) -> tuple[list[Description], Needs]:
     """A deployment without `threads` gets one, so that a worker takes no more than it has asked for."""
-    bounded = [
-        replace(one, settings=one.settings.model_copy(update={"threads": one.settings.threads or 1}))
-        for one in descriptions
-    ]
-    options = [option.snapshot() for one in bounded for option in make_plan(one).graphs.values()]
+    bounded = [description.with_settings(threads=description.settings.threads or 1) for description in descriptions]
+    options = [option.snapshot() for one in bounded for option in resolve(one).all_graphs().values()]
     gpus, npus = (
         max((one.device_index + 1 for one in options if one.device_kind == kind), default=0) for kind in ("gpu", "npu")
     )

@@ -1,106 +1,159 @@
-"""A deployment as a folder that runs offline on another machine."""
+"""Writing a deployment as a folder that runs offline on another machine."""
 
 import json
 import re
 import shutil
 import uuid
-from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import onnx
-import yaml
 
 from ultra_infer.base.cache import Cache
-from ultra_infer.base.errors import ConfigError, UnsupportedError, suggest
+from ultra_infer.base.errors import ConfigError, UnsupportedError
+from ultra_infer.base.importing import Code
 from ultra_infer.base.progress import progress
 from ultra_infer.contract.option import RuntimeOption
-from ultra_infer.contract.state import StateSpec
-from ultra_infer.deploy.description import FOLDER_FILE, Description, describe
-from ultra_infer.deploy.loading import open_task
-from ultra_infer.deploy.plan import Plan, make_plan
+from ultra_infer.deploy.deployment import Deployment
+from ultra_infer.deploy.description import FOLDER_FILE, Description
+from ultra_infer.deploy.loading import check_deployment, load
+from ultra_infer.deploy.nesting import INHERITED_KEYS
+from ultra_infer.deploy.resolving import resolve
 from ultra_infer.deploy.schema import VERSION
+from ultra_infer.deploy.writing import shapes_as_yaml, steps_as_yaml, write_yaml
 from ultra_infer.graph.splitting import split
 from ultra_infer.ir.graph import Graph
+from ultra_infer.ir.model_file import files_of
 from ultra_infer.runtime.signature import WEIGHT_DIGESTS
+from ultra_infer.tasks.options import path_fields
 
-_KEPT = ("residency", "prefetch", "program_cache", "dumps", "batch_size", "preprocess", "serve")
+_KEPT_KEYS = {"residency", "prefetch", "program_cache", "dumps", "batch_size", "serve"}
+"""The settings that are written as the deployment has them."""
+_COPIED_FILES = {"labels": "labels.txt", "host_tensors": "host.safetensors"}
+_LONGEST_STEM = 100
+
+
+@dataclass(frozen=True)
+class _Cut:
+    """Which graph is cut into parts, and into how many."""
+
+    owner: Deployment
+    role: str
+    parts: int
 
 
 def export(description: Description, output: Path, parts: int = 1, role: str | None = None) -> list[Path]:
-    """Returns the graphs' files. `role` is the graph to cut into `parts`; else the largest that can be cut."""
+    """Write the folder, and return its graph files. `role` is the graph to cut into `parts`; else the largest."""
     output = output.absolute()
     if output.exists() and not (output.is_dir() and not any(output.iterdir())):
         raise ConfigError(f"{output} exists already. Give a new or an empty folder.")
-    plan = make_plan(description)
-    with description.blaming(), plan.open():
-        chosen = _to_split(plan, role) if parts > 1 else None
-    (scratch := output.with_name(f".{uuid.uuid4().hex}")).mkdir(parents=True)
+    deployment = resolve(description)
+    check_deployment(deployment)
+    cut = _choose_cut(deployment, role, parts) if parts > 1 else None
+
+    scratch = output.with_name(f".{uuid.uuid4().hex}")
     try:
         with progress(f"Writing {output.name}"):
-            graphs = dict(_write_graphs(plan, scratch, parts, chosen))
-            write_yaml(scratch / FOLDER_FILE, _write_rest(plan, scratch, graphs))
-        if all(option.snapshot().device == "cpu" for option in plan.graphs.values()):
-            unloaded = {"residency": "on_demand", "backend": None}
-            open_task(describe(scratch, unloaded)).close()  # What does not load is not handed over.
+            graph_files = _write_folder(deployment, scratch, cut, inherited={})
+        _check_that_it_loads(deployment, scratch)
         scratch.replace(output)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
-    return [output / graph["model"] for graph in graphs.values()]
+    return [output / file.relative_to(scratch) for file in graph_files]
 
 
-def write_yaml(path: Path, values: Mapping[str, Any]) -> None:
-    style = None if any(isinstance(value, dict | list) for value in values.values()) else False  # Never all one line.
-    path.write_text(yaml.safe_dump(values, sort_keys=False, allow_unicode=True, default_flow_style=style), "utf-8")
-
-
-def runtime_settings(option: RuntimeOption) -> dict[str, Any]:
-    """As a deployment's keys, without those that have their defaults."""
-    shapes = {name: {key: list(shape) for key, shape in vars(one).items()} for name, one in option.shapes.items()}
-    found = {key: getattr(option, key) for key in ("backend", "device", "precision", "threads", "backend_options")}
-    found |= {"device": str(option.device), "shapes": shapes, "defects": option.defects}
-    return {key: value for key, value in found.items() if value and value not in ("cpu", "apply")}
-
-
-def _to_split(plan: Plan, role: str | None) -> str:
-    if role is not None and role not in plan.graphs:
-        raise ConfigError(f"there is no graph {role!r}. {suggest(role, plan.graphs)}")
-    sizes = {
-        name: option.graph().size
-        for name, option in plan.graphs.items()
-        if role in (None, name) and option.model_format == ".onnx" and not _holds_state(plan, option.graph())
-    }
-    if not sizes:
+def _choose_cut(deployment: Deployment, role: str | None, parts: int) -> _Cut:
+    owners = deployment.owners()
+    candidates = [owners[deployment.find_role(role)]] if role else list(owners.values())
+    cuts = [
+        _Cut(owner, own_role, parts)
+        for owner, own_role in candidates
+        if owner.graphs[own_role].model_format == ".onnx" and own_role != owner.decoder_role
+    ]
+    if not cuts:
         raise UnsupportedError("only an ONNX graph can be cut into parts, and not a language model's decoder")
-    return max(sizes, key=sizes.__getitem__)
+    return max(cuts, key=lambda cut: cut.owner.graphs[cut.role].graph().size)
 
 
-def _holds_state(plan: Plan, graph: Graph) -> bool:
-    return plan.task == "generate" and (len(plan.graphs) == 1 or StateSpec.from_metadata(graph.metadata) is not None)
+def _check_that_it_loads(deployment: Deployment, folder: Path) -> None:
+    """Load the new folder, unless it is for a device that this machine may lack. Its code is the user's own."""
+    if all(option.snapshot().device == "cpu" for option in deployment.all_graphs().values()):
+        load(folder, residency="on_demand", backend=None, trust_code=True).close()
 
 
-def _write_graphs(plan: Plan, folder: Path, parts: int, chosen: str | None) -> Iterator[tuple[str, dict[str, Any]]]:
-    taken: set[str] = set()
-    for role, option in plan.graphs.items():
-        pieces: dict[str, Graph | None] = {role: option.graph() if option.model_format == ".onnx" else None}
-        if role == chosen:
-            pieces = {f"{role}.{index}": part for index, part in enumerate(split(option.graph(), parts))}
+def _write_folder(deployment: Deployment, folder: Path, cut: _Cut | None, inherited: dict[str, Any]) -> list[Path]:
+    """Write one deployment, and those that it uses in folders below it. `inherited` is what its pipeline gives it."""
+    folder.mkdir(parents=True)
+    code_copier = _CodeCopier(folder)
+    graphs = _write_graphs(deployment, folder, cut)
+    graph_files = [folder / graph["model"] for graph in graphs.values()]
+
+    values: dict[str, Any] = {"version": VERSION}
+    if deployment.settings.name:
+        values["name"] = deployment.settings.name
+    values["task"] = _task_reference(deployment, len(graphs), code_copier)
+    if graphs:
+        values |= _take_shared_settings(graphs) | {"graphs": graphs}
+    else:
+        values |= deployment.settings.model_dump(mode="json", include=set(INHERITED_KEYS), exclude_unset=True)
+    values |= _task_settings(deployment, folder, code_copier)
+
+    passed_on = {key: values[key] for key in INHERITED_KEYS if key in values}
+    stems = _StemNamer()
+    for name, use in deployment.uses.items():
+        use_folder = f"uses/{stems.stem_for(name)}"
+        graph_files += _write_folder(use, folder / use_folder, cut, passed_on)
+        values.setdefault("uses", {})[name] = use_folder
+
+    # What the pipeline passes on is not repeated, so that a flag on the pipeline still reaches this deployment.
+    values = {key: value for key, value in values.items() if key not in inherited or inherited[key] != value}
+    _keep_defaults_against(inherited, deployment, values)
+    write_yaml(folder / FOLDER_FILE, values)
+    return graph_files
+
+
+def _keep_defaults_against(inherited: dict[str, Any], deployment: Deployment, values: dict[str, Any]) -> None:
+    """Write a setting that is usually left out, such as `device: cpu`, where the pipeline passes on another value."""
+    own_values = deployment.settings.model_dump(mode="json", include=set(inherited))
+    for key, value in own_values.items():
+        if key not in values and value != inherited[key]:
+            values[key] = value
+
+
+def _task_reference(deployment: Deployment, graph_count: int, code_copier: "_CodeCopier") -> str:
+    task = deployment.task
+    parts_class = task.cls.for_parts()
+    if graph_count > 1 and parts_class is not task.cls:
+        return parts_class.task
+    return code_copier.copy(task.code)
+
+
+def _write_graphs(deployment: Deployment, folder: Path, cut: _Cut | None) -> dict[str, dict[str, Any]]:
+    """Write the graph files, and return the value of the key `graphs`."""
+    stems = _StemNamer()
+    graphs = {}
+    for role, option in deployment.graphs.items():
+        if option.model_format != ".onnx":
+            path = folder / f"{stems.stem_for(role)}{option.model_format}"
+            for source in files_of(Path(str(option.model))):
+                shutil.copyfile(source, path.with_suffix(source.suffix.lower()))
+            graphs[role] = _graph_settings(path, option)
+            continue
+
+        pieces = {role: option.graph()}
+        if cut and cut.owner is deployment and cut.role == role:
+            pieces = {f"{role}.{index}": part for index, part in enumerate(split(option.graph(), cut.parts))}
         for name, graph in pieces.items():
-            stem = re.sub(r"[^a-z0-9_.-]|^\.", "_", name.lower())[:100]
-            taken.add(stem := f"{stem}-{len(taken)}" if stem in taken else stem)
-            path, settings = folder / f"{stem}{option.model_format}", runtime_settings(option)
-            if graph is None:
-                for source in {Path(str(option.model)), Path(str(option.model)).with_suffix(".bin")}:
-                    if source.is_file():
-                        shutil.copyfile(source, path.with_suffix(source.suffix.lower()))
-            else:
-                own = {info.name for info in _saved(graph, path).inputs}
-                settings["shapes"] = {key: value for key, value in settings.get("shapes", {}).items() if key in own}
-            settings = {"model": path.name, "sha256": Cache().digest(path), **settings}
-            yield name, {key: value for key, value in settings.items() if value}
+            path = folder / f"{stems.stem_for(name)}.onnx"
+            inputs = {info.name for info in _save_graph(graph, path).inputs}
+            shapes = {input_name: shape for input_name, shape in option.shapes.items() if input_name in inputs}
+            graphs[name] = _graph_settings(path, replace(option, shapes=shapes))
+    return graphs
 
 
-def _saved(graph: Graph, path: Path) -> Graph:
+def _save_graph(graph: Graph, path: Path) -> Graph:
+    """Save a graph with the digests of its weight files in its metadata, so that its own digest covers them."""
     saved = graph.save(path)
     digests = {file.name: Cache().digest(file) for file in saved.weight_files}
     onnx.helper.set_model_props(saved.model, saved.metadata | {WEIGHT_DIGESTS: json.dumps(digests)})
@@ -108,28 +161,108 @@ def _saved(graph: Graph, path: Path) -> Graph:
     return saved
 
 
-def _write_rest(plan: Plan, folder: Path, graphs: dict[str, dict[str, Any]]) -> dict[str, Any]:
-    top = plan.settings
-    for name in plan.folder.side_files if plan.folder else ():
-        (folder / name).parent.mkdir(exist_ok=True)
-        shutil.copyfile(plan.required_folder().path(name), folder / name)
-    task = "chain" if plan.task == "tensor" and len(graphs) > 1 else plan.task
-    values: dict[str, Any] = {"version": VERSION, **({"name": top.name} if top.name else {}), "task": task}
-    # What all graphs share goes to the top, where a flag such as --backend overrides it.
-    for key, value in list(next(iter(graphs.values())).items()):
-        if key not in ("model", "sha256") and all(one.get(key) == value for one in graphs.values()):
-            values[key] = value
-            graphs = {role: {k: v for k, v in one.items() if k != key} for role, one in graphs.items()}
-    values |= {"graphs": graphs} | {key: plan.defaults[key] for key in ("preprocess",) if plan.defaults.get(key)}
-    values |= top.model_dump(mode="json", include=set(_KEPT), exclude_unset=True)
-    if options := plan.defaults.get("options", {}) | top.options:
+def _graph_settings(path: Path, option: RuntimeOption) -> dict[str, Any]:
+    """Return one graph's keys, without those that have their defaults."""
+    settings = {
+        "model": path.name,
+        "sha256": Cache().digest(path),
+        "backend": option.backend,
+        "device": None if option.device == "cpu" else str(option.device),
+        "precision": option.precision,
+        "threads": option.threads,
+        "backend_options": option.backend_options,
+        "shapes": shapes_as_yaml(option.shapes),
+        "defects": None if option.defects == "apply" else option.defects,
+    }
+    return {key: value for key, value in settings.items() if value}
+
+
+def _take_shared_settings(graphs: dict[str, dict[str, Any]]) -> dict[str, Any]:
+    """Remove and return what all graphs share. At the top level, a flag such as --backend can override it."""
+    first = next(iter(graphs.values()))
+    shared = {
+        key: value
+        for key, value in first.items()
+        if key not in ("model", "sha256") and all(graph.get(key) == value for graph in graphs.values())
+    }
+    for graph in graphs.values():
+        for key in shared:
+            del graph[key]
+    return shared
+
+
+def _task_settings(deployment: Deployment, folder: Path, code_copier: "_CodeCopier") -> dict[str, Any]:
+    """Copy the files that the task reads, and return its keys."""
+    if deployment.folder:
+        for name in deployment.folder.side_files:
+            (folder / name).parent.mkdir(exist_ok=True)
+            shutil.copyfile(deployment.folder.path(name), folder / name)
+
+    values = deployment.settings.model_dump(mode="json", include=_KEPT_KEYS, exclude_unset=True)
+    if deployment.preprocess is not None:
+        values["preprocess"] = steps_as_yaml(deployment.preprocess, code_copier.copy)
+    options = _copy_option_files(deployment, folder)
+    if options:
         values["options"] = options
-    if isinstance(top.labels, list) or (top.labels is None and plan.labels()):
-        values["labels"] = plan.labels()
-    for key, name in (("labels", "labels.txt"), ("host_tensors", "host.safetensors")):
-        if isinstance(getattr(top, key), str):
-            values[key] = Path(shutil.copyfile(plan.description.path(key), folder / name)).name
-    if font := options.get("font"):
-        source = plan.description.base("options", "font") / Path(font).expanduser()
-        options["font"] = Path(shutil.copyfile(source, folder / f"font{source.suffix}")).name
+    if deployment.labels is not None and (deployment.labels or deployment.settings.labels is not None):
+        values["labels"] = deployment.labels
+
+    for key, name in _COPIED_FILES.items():
+        if isinstance(getattr(deployment.settings, key), str):
+            shutil.copyfile(deployment.description.path(key), folder / name)
+            values[key] = name
     return values
+
+
+def _copy_option_files(deployment: Deployment, folder: Path) -> dict[str, Any]:
+    """Return the options, after copying each file or folder that one of them names."""
+    options = {**deployment.model_options, **deployment.options}
+    for name in path_fields(deployment.task.cls.Options):
+        if not isinstance(options.get(name), str):
+            continue
+        source = Path(options[name])
+        options[name] = f"options/{name}{source.suffix}"
+        (folder / "options").mkdir(exist_ok=True)
+        if source.is_dir():
+            if folder.resolve().is_relative_to(source.resolve()):
+                raise ConfigError(f"the option {name} names {source}, which is copied. Export to a place outside it.")
+            shutil.copytree(source, folder / options[name], dirs_exist_ok=True)
+        else:
+            shutil.copyfile(source, folder / options[name])
+    return options
+
+
+class _StemNamer:
+    """Gives each role a file name that is safe, and distinct on every file system."""
+
+    def __init__(self) -> None:
+        self._taken: set[str] = set()
+
+    def stem_for(self, name: str) -> str:
+        stem = re.sub(r"[^a-z0-9_.-]|^\.", "_", name.lower())[:_LONGEST_STEM]
+        if stem in self._taken:
+            stem = f"{stem}-{len(self._taken)}"
+        self._taken.add(stem)
+        return stem
+
+
+class _CodeCopier:
+    """Copies a user's Python files into an exported folder, with the modules that they import from beside them."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._targets: dict[Path, str] = {}
+
+    def copy(self, code: Code) -> str:
+        """Return how the folder's deploy.yaml names the code. Installed code is not copied."""
+        if code.file is None:
+            return code.name
+
+        source_folder = code.file.parent
+        new_target = f"code-{len(self._targets) + 1}" if self._targets else "code"
+        target = self._targets.setdefault(source_folder, new_target)
+        for file in code.source_files():
+            copy = self._folder / target / file.relative_to(source_folder)
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(file, copy)
+        return f"{target}/{code.file.name}:{code.name}"

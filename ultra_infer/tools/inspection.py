@@ -10,6 +10,7 @@ from typing import Any
 from ultra_infer.base.errors import AccuracyWarning
 from ultra_infer.contract import registry
 from ultra_infer.contract.option import FASTEST, RuntimeOption, parse_backend
+from ultra_infer.ir.model_file import files_of
 from ultra_infer.ir.tensor import TensorInfo
 from ultra_infer.runtime.runtime import Runtime
 from ultra_infer.runtime.selection import REFUSALS
@@ -49,7 +50,7 @@ def inspect_graph(option: RuntimeOption, only: str | None = None) -> GraphReport
             except REFUSALS as error:
                 objections[name] = [str(error)]
     if graph is None:
-        size = sum(file.stat().st_size for file in (path, path.with_suffix(".bin")) if file.is_file())
+        size = sum(file.stat().st_size for file in files_of(path))
         return GraphReport(path, size, None, inputs, outputs, {}, objections)
     operators = Counter(f"{node.domain}.{node.op_type}".removeprefix(".") for node in graph.nodes())
     size = sum(file.stat().st_size for file in (path, *graph.weight_files))

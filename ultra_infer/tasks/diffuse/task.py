@@ -3,9 +3,9 @@
 import itertools
 import logging
 import math
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from typing import Annotated, Any
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Annotated, Any, Self
 
 import numpy as np
 from PIL import Image
@@ -13,12 +13,22 @@ from pydantic import Field, PositiveInt
 
 from ultra_infer.base.errors import InferenceError, InputError, ModelError
 from ultra_infer.base.progress import progress
-from ultra_infer.base.settings import SettingError, StrictModel
+from ultra_infer.base.settings import SettingError
 from ultra_infer.ir.tensor import Array, dtype_kind
 from ultra_infer.media.tokenizer import Tokenizer, checked_text
+from ultra_infer.models.recipes import DiffusersPipeline
 from ultra_infer.runtime.graph_set import GraphSet
-from ultra_infer.tasks.diffuse.schedulers import Kind, Schedule, SchedulerConfig
-from ultra_infer.tasks.task import Task
+from ultra_infer.sources import diffusers, huggingface
+from ultra_infer.sources.folder import ModelFolder
+from ultra_infer.tasks.conventions import Conventions
+from ultra_infer.tasks.diffuse.requests import DiffusionReader
+from ultra_infer.tasks.diffuse.schedulers import KINDS, Kind, Schedule, SchedulerConfig
+from ultra_infer.tasks.items import Item, ItemReader
+from ultra_infer.tasks.options import Options
+from ultra_infer.tasks.plan import Plan
+from ultra_infer.tasks.results import PICTURE_SUFFIXES
+from ultra_infer.tasks.task import ItemError, Task
+from ultra_infer.tasks.tuning import Metric, Tally, Tuning
 
 logger = logging.getLogger(__name__)
 
@@ -26,7 +36,7 @@ TEXT_ENCODER, DENOISER, DECODER = "text_encoder", "denoiser", "decoder"
 _Side = Annotated[int, Field(ge=1, le=4096)]
 
 
-class DiffuseOptions(StrictModel):
+class DiffuseOptions(Options):
     scheduler: Kind | None = None
     """Without it, the model's own."""
     steps: PositiveInt = 50
@@ -39,7 +49,7 @@ class DiffuseOptions(StrictModel):
 
 
 @dataclass(frozen=True)
-class Pipeline:
+class DiffusionModel:
     """What the model's configs say."""
 
     scheduler: Kind
@@ -53,11 +63,85 @@ class Pipeline:
     pad_token: int = 0
 
 
+def _describe_model(plan: Plan, options: DiffuseOptions) -> DiffusionModel:
+    """Gather what the pipeline's configs say about the graphs that the deployment has."""
+    config = diffusers.read_config(plan.folder) if plan.folder else None
+    if config is None or not config.scheduler:
+        raise ModelError(f"there is no {diffusers.SCHEDULER_FILE}. Set `model` to the pipeline's folder.")
+
+    scheduler_class = config.scheduler.get("_class_name", "")
+    kind = options.scheduler or KINDS.get(scheduler_class)
+    if kind is None:
+        raise SettingError(
+            ("options", "scheduler"),
+            f"the model's own {scheduler_class or None} is not implemented. Choose from: {', '.join(KINDS.values())}.",
+        )
+
+    scheduler_values = config.scheduler
+    if plan.has_role(DECODER) and plan.has_role(TEXT_ENCODER):
+        # Latents have no fixed range, and diffusers overrules old configs in the same way.
+        scheduler_values = scheduler_values | {"clip_sample": False, "steps_offset": 1}
+    scheduler_config = huggingface.parse_config(SchedulerConfig, scheduler_values, "the scheduler's config")
+
+    model = DiffusionModel(kind, scheduler_config, config.sample_size)
+    if plan.has_role(DECODER):
+        model = replace(model, shrink=config.vae_scale, scaling=config.scaling_factor)
+    if plan.has_role(TEXT_ENCODER):
+        tokenizer = Tokenizer(plan.tokenizer_folder(), diffusers.TOKENIZER_FILE)
+        pad_token = tokenizer.id_of(config.pad_token) or 0
+        model = replace(model, tokenizer=tokenizer, prompt_length=config.prompt_tokens, pad_token=pad_token)
+    return model
+
+
+class DiffuserConventions(Conventions):
+    roles = (DENOISER,)
+    optional_roles = (TEXT_ENCODER, DECODER)
+    export_recipe = DiffusersPipeline()
+
+    def recognises_folder(self, folder: ModelFolder) -> bool:
+        return diffusers.is_pipeline(folder)
+
+    def graph_files(self, folder: ModelFolder) -> dict[str, str]:
+        if diffusers.UNET_GRAPH not in folder:
+            return {}
+        files = {
+            TEXT_ENCODER: diffusers.TEXT_ENCODER_GRAPH,
+            DENOISER: diffusers.UNET_GRAPH,
+            DECODER: diffusers.VAE_DECODER_GRAPH,
+        }
+        return {role: name for role, name in files.items() if name in folder}
+
+
+def _compare_pixels(got: Array, expected: Array) -> Tally:
+    return float(np.abs(got - expected).mean()) / 255, 1
+
+
+class DiffuserTuning(Tuning):
+    metric = Metric(
+        description="the mean change of a pixel, out of 1",
+        limit=0.01,
+        unit="pictures",
+        compare=_compare_pixels,
+        enough=4,
+    )
+    batch_size = "unused"
+
+    def answer(self, task: "Diffuser", item: Any, hint: None) -> Array:
+        return np.asarray(task.predict(item, seed=0), np.int16)
+
+
 class Diffuser(Task[str | None, Image.Image]):
+    """Makes a picture by denoising, with or without a prompt."""
+
     task = "diffuse"
     takes = "text"
+    gives = "image"
+    Options = DiffuseOptions
+    output_suffixes = PICTURE_SUFFIXES
+    conventions = DiffuserConventions()
+    tuning = DiffuserTuning()
 
-    def __init__(self, graphs: GraphSet, pipeline: Pipeline, options: DiffuseOptions, decodes: bool) -> None:
+    def __init__(self, graphs: GraphSet, pipeline: DiffusionModel, options: DiffuseOptions, decodes: bool) -> None:
         super().__init__(graphs)
         self._pipeline, self._options, self._decodes = pipeline, options, decodes
         self._inputs = [info for info in graphs.signature(DENOISER).inputs if info.name not in graphs.host_tensors]
@@ -79,6 +163,30 @@ class Diffuser(Task[str | None, Image.Image]):
         length = (graphs.signature(TEXT_ENCODER).inputs[0].shape or (-1,))[-1] if pipeline.tokenizer else -1
         self._length = length if length > 0 else pipeline.prompt_length
         self._tokenizer = pipeline.tokenizer and pipeline.tokenizer.truncating(self._length)
+
+    @classmethod
+    def from_plan(cls, plan: Plan) -> Self:
+        options = plan.parse_options(DiffuseOptions)
+        task = cls(plan.graphs, _describe_model(plan, options), options, plan.has_role(DECODER))
+        task.load()
+        return task
+
+    @classmethod
+    def item_reader(cls) -> ItemReader:
+        return DiffusionReader()
+
+    @property
+    def items_at_once(self) -> int:
+        return 1  # A picture takes long, so each is reported as soon as it is made.
+
+    def predict_items(self, items: Sequence[Item]) -> list[Any]:
+        outcomes: list[Any] = []
+        for item in items:
+            try:
+                outcomes.append(self.predict(item.value, **item.arguments))
+            except ItemError as error:
+                outcomes.append(error)
+        return outcomes
 
     def load(self) -> None:
         self._graphs.load()

@@ -1,23 +1,20 @@
-"""Measuring a language model on each backend and weight precision, each in a process of its own."""
+"""How `bench` measures a language model: tokens a second, and the KL divergence from fp32."""
 
-import multiprocessing
 import statistics
-from collections.abc import Mapping
-from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection
 from typing import Any
 
 import numpy as np
 
 from ultra_infer.base.machine import peak_memory
-from ultra_infer.base.progress import progress
-from ultra_infer.deploy.loading import load
 from ultra_infer.generation.config import GenerationConfig
 from ultra_infer.generation.results import Stats
 from ultra_infer.ir.tensor import Array
-from ultra_infer.tools.bench import REFUSED, rivals
+from ultra_infer.tasks.benchmark import Benchmark, Measurement
+from ultra_infer.tasks.generate.generator import TextGenerator
 
-PROMPT_TOKENS = NEW_TOKENS = 128
+PROMPT_TOKENS = 128
+NEW_TOKENS = 128
 PASSAGE = (
     "The town stands where two rivers meet, and for most of its history it lived from the trade that they carried. "
     "Timber came down from the hills in spring, when the water was high, and salt went up again in the autumn. "
@@ -35,71 +32,64 @@ PASSAGE = (
 )
 """What the KL divergence is measured on."""
 
-
-@dataclass(frozen=True)
-class TextMeasurement:
-    backend: str
-    precision: str
-    load_seconds: float | None = None
-    first_token_seconds: float | None = None
-    prefill_tokens_per_second: float | None = None
-    decode_tokens_per_second: float | None = None
-    peak_memory_bytes: int | None = None
-    kl: float | None = None
-    """The mean over the passage's tokens, against fp32 on the best-ranked backend."""
-    refused: str | None = None
-
-
-def bench_text(source: str, overrides: Mapping[str, Any], prompt: Any, seconds: float) -> list[TextMeasurement]:
-    """Without a prompt, it times 128 tokens of the passage. Either way, 128 tokens are generated."""
-    ranked, baseline = rivals(source, overrides)
-    with load(source, **{**overrides, "backend": baseline, "precision": "fp32"}) as model:
-        tokens = model.tokenize(PASSAGE)[: model.context - 1]
-        expected = model.logits(tokens)
-    precisions = [overrides["precision"]] if overrides.get("precision") else ["fp32", "int8", "int4"]
-    rows = []
-    with progress("Measuring", len(ranked) * len(precisions)) as advance:
-        for backend, precision in ((one.name, precision) for one in ranked for precision in precisions):
-            chosen = {**overrides, "backend": backend, "precision": precision}
-            try:
-                load(source, **chosen).close()  # So that converting is not measured.
-                with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-                    row, logits = pool.submit(_measure, source, chosen, tokens, prompt, seconds).result()
-                rows.append(replace(row, kl=kl_divergence(expected, logits)))
-            except REFUSED as error:
-                rows.append(TextMeasurement(backend, precision, refused=str(error)))
-            advance(1)
-    return rows
+_TIMED_STATS = ("load_seconds", "first_token_seconds", "prefill_tokens_per_second", "decode_tokens_per_second")
 
 
 def kl_divergence(expected: Array, got: Array) -> float:
-    """The mean over rows of logits, in nats."""
+    """Return the mean KL divergence between two sets of logits, over their rows, in nats."""
+    divergences = []
+    for expected_row, got_row in zip(expected, got, strict=True):
+        log_p = _log_softmax(expected_row)
+        log_q = _log_softmax(got_row)
+        divergences.append(max(np.exp(log_p) @ (log_p - log_q), 0))
+    return statistics.fmean(divergences)
 
-    def log_probabilities(logits: Array) -> Array:
-        shifted = logits.astype(np.float64) - logits.max()
-        return np.asarray(shifted - np.log(np.exp(shifted).sum()))
 
-    pairs = zip(map(log_probabilities, expected), map(log_probabilities, got), strict=True)
-    return statistics.fmean(max(np.exp(true) @ (true - other), 0) for true, other in pairs)
+def _log_softmax(logits: Array) -> Array:
+    shifted = logits.astype(np.float64) - logits.max()
+    return np.asarray(shifted - np.log(np.exp(shifted).sum()))
 
 
-def _measure(
-    source: str, overrides: dict[str, Any], tokens: list[int], prompt: Any, seconds: float
-) -> tuple[TextMeasurement, Array]:
-    config, runs, spent = (
-        GenerationConfig(max_new_tokens=NEW_TOKENS, temperature=0, ignore_eos=True),
-        list[Stats](),
-        0.0,
-    )
-    with load(source, **overrides) as model:
-        with peak_memory() as peak:
-            model.warm_up()
-            while not runs or spent < seconds:
-                with model.session() as session:
-                    runs.append(session.generate(prompt or [tokens[:PROMPT_TOKENS]], config).stats)
-                spent += runs[-1].first_token_seconds + NEW_TOKENS / (runs[-1].decode_tokens_per_second or 1)
-        names = ("load_seconds", "first_token_seconds", "prefill_tokens_per_second", "decode_tokens_per_second")
-        load_seconds, first, prefill, decode = (statistics.median(getattr(run, name) for run in runs) for name in names)
-        return TextMeasurement(
-            model.backend_name, model.precision, load_seconds, first, prefill, decode, peak[0]
-        ), model.logits(tokens)
+class GenerationBenchmark(Benchmark):
+    """Generates 128 tokens after the user's prompt, or after 128 tokens of the passage. The probe is the passage."""
+
+    figures = (*_TIMED_STATS, "peak_memory_bytes", "kl")
+    reference_precision = "fp32"
+    rebuilds_for_precision = True
+
+    def precisions(self, supported: Collection[str], reference: str) -> list[str | None]:
+        return ["fp32", "int8", "int4"]
+
+    def default_item(self, task: TextGenerator) -> Any:
+        return [self.probe(task, None)[:PROMPT_TOKENS]]
+
+    def probe(self, reference: TextGenerator, item: Any) -> list[int]:
+        return reference.tokenize(PASSAGE)[: reference.context - 1]
+
+    def outputs(self, task: TextGenerator, probe: list[int]) -> list[Array]:
+        return [task.logits(probe)]
+
+    def errors(self, outputs: list[Array], expected: list[Array]) -> dict[str, float]:
+        return {"kl": kl_divergence(expected[0], outputs[0])}
+
+    def measure(self, load: Callable[[], Any], item: Any, probe: list[int], seconds: float) -> Measurement:
+        with load() as model:
+            with peak_memory() as peak:
+                model.warm_up()
+                runs = _generate_for(model, item, seconds)
+            figures = {name: statistics.median(getattr(run, name) for run in runs) for name in _TIMED_STATS}
+            figures["peak_memory_bytes"] = peak[0]
+            return Measurement(model.backend_name, model.precision, figures, self.outputs(model, probe))
+
+
+def _generate_for(model: TextGenerator, prompt: Any, seconds: float) -> list[Stats]:
+    """Generate in fresh sessions for about this long, and at least once."""
+    config = GenerationConfig(max_new_tokens=NEW_TOKENS, temperature=0, ignore_eos=True)
+    runs: list[Stats] = []
+    spent = 0.0
+    while not runs or spent < seconds:
+        with model.session() as session:
+            stats = session.generate(prompt, config).stats
+        runs.append(stats)
+        spent += stats.first_token_seconds + NEW_TOKENS / (stats.decode_tokens_per_second or 1)
+    return runs

@@ -1,34 +1,45 @@
 """The three graphs together."""
 
+import difflib
+import importlib.util
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Annotated, Any
+from pathlib import Path
+from typing import Annotated, Any, Self
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 from pydantic import Field
 
-from ultra_infer.base.errors import ModelError
-from ultra_infer.base.settings import SettingError, StrictModel
+from ultra_infer.base.cache import Cache
+from ultra_infer.base.errors import ModelError, UnsupportedError
+from ultra_infer.base.settings import SettingError
 from ultra_infer.ir.tensor import Array
 from ultra_infer.media.drawing import outline
 from ultra_infer.media.image import ChannelOrder, ImageLike, read_image
 from ultra_infer.media.steps import Normalize
 from ultra_infer.runtime.graph_set import GraphSet, parts_of
-from ultra_infer.tasks.detect.task import Share
-from ultra_infer.tasks.image_task import read_ahead
-from ultra_infer.tasks.ocr import detection as finding
-from ultra_infer.tasks.ocr.recognition import as_batch, decode
+from ultra_infer.sources import paddlex
+from ultra_infer.sources.folder import ModelFolder
+from ultra_infer.tasks.batching import read_ahead
+from ultra_infer.tasks.conventions import MAIN, Conventions, ModelSettings, settings_from_paddlex
+from ultra_infer.tasks.image_task import Share
+from ultra_infer.tasks.ocr import detection, recognition
+from ultra_infer.tasks.options import Options
+from ultra_infer.tasks.plan import Plan
+from ultra_infer.tasks.results import PICTURE_SUFFIXES
 from ultra_infer.tasks.task import ItemError, Task
+from ultra_infer.tasks.tuning import Metric, Tally, Tuning
 
 DET, CLS, REC = "det", "cls", "rec"
 _USUAL_SIZES = {CLS: (48, 192), REC: (48, 320)}
 """Where the model does not state one. The recogniser's width is the least."""
+_DEFAULT_LINES_IN_A_BATCH = 6
 _LONGEST_LINE = 4800
 _Side = Annotated[int, Field(ge=32, le=4096)]
 
 
-class OcrOptions(StrictModel):
+class OcrOptions(Options):
     channel_order: ChannelOrder = "bgr"
     score_threshold: Share = 0.5
     """The least score of a line's text."""
@@ -41,7 +52,7 @@ class OcrOptions(StrictModel):
     max_side: _Side = 2000
     normalize: Normalize = Normalize(mean=(0.5, 0.5, 0.5), std=(0.5, 0.5, 0.5))
     """For the detector, in its BGR order."""
-    font: str | None = None
+    font: Path | None = None
     """A font file for `draw`. The built-in one has only Latin letters."""
 
 
@@ -59,17 +70,54 @@ class Reading:
 
     def draw(self, image: ImageLike) -> Image.Image:
         picture = read_image(image, self._options.channel_order)
-        return outline(picture, self.boxes, self.text, range(len(self.text)), self._options.font, inside=True)
+        font = str(self._options.font) if self._options.font else None
+        return outline(picture, self.boxes, self.text, range(len(self.text)), font, inside=True)
 
     def __str__(self) -> str:
         return "\n".join(self.text)
 
 
-class Reader(Task[ImageLike, Reading]):
-    """`batch_size` counts the lines that are recognised at once."""
+class OcrConventions(Conventions):
+    roles = (DET, REC)
+    optional_roles = (CLS,)
+    strips_labels = False  # The labels are characters, and a space is one.
+
+    def model_settings(self, folders: Mapping[str, ModelFolder], cache: Cache) -> ModelSettings:
+        """Return the characters that PaddleX lists beside the recogniser."""
+        has_characters = paddlex.model_file(folders.get(REC)) is not None
+        return settings_from_paddlex(folders.get(REC if has_characters else MAIN))
+
+
+def _compare_characters(got: str, expected: str) -> Tally:
+    """Count the characters that were replaced, added or dropped."""
+    edits = difflib.SequenceMatcher(None, expected, got, autojunk=False).get_opcodes()
+    changed = 0
+    for kind, expected_start, expected_end, got_start, got_end in edits:
+        if kind != "equal":
+            changed += max(expected_end - expected_start, got_end - got_start)
+    return changed, len(expected)
+
+
+class OcrTuning(Tuning):
+    metric = Metric(
+        description="the share of changed characters", limit=0.002, unit="characters", compare=_compare_characters
+    )
+    batch_size = "inner"
+
+    def answer(self, task: "OcrTask", item: Any, hint: None) -> str:
+        return str(task.predict(item))
+
+
+class OcrTask(Task[ImageLike, Reading]):
+    """Reads the text in a picture. Its `batch_size` counts the lines that are recognised at once."""
 
     task = "ocr"
     takes = "image"
+    Options = OcrOptions
+    deployment_keys = ("options", "labels")
+    output_suffixes = PICTURE_SUFFIXES
+    conventions = OcrConventions()
+    tuning = OcrTuning()
 
     def __init__(self, graphs: GraphSet, characters: Sequence[str], options: OcrOptions, batch_size: int) -> None:
         super().__init__(graphs, batch_size)
@@ -84,6 +132,18 @@ class Reader(Task[ImageLike, Reading]):
             self._check_characters(classes)
         scale, mean, std = (np.float32(value).reshape(-1, 1, 1) for _, value in options.normalize)
         self._gain, self._offset = scale / std, -mean / std
+
+    @classmethod
+    def from_plan(cls, plan: Plan) -> Self:
+        if importlib.util.find_spec("cv2") is None:
+            raise UnsupportedError("OCR needs OpenCV. Run: pip install 'ultra-infer[ocr]'")
+        options = plan.parse_options(OcrOptions)
+        if options.font:
+            _check_font(options.font)
+        characters = plan.labels or _characters_in_metadata(plan.graphs)
+        task = cls(plan.graphs, characters, options, plan.batch_size or _DEFAULT_LINES_IN_A_BATCH)
+        task.load()
+        return task
 
     def load(self) -> None:
         page = self._page(self.example())[0]
@@ -117,14 +177,14 @@ class Reader(Task[ImageLike, Reading]):
     def _page(self, image: ImageLike) -> tuple[Array, Array, int]:
         picture = read_image(image, self._options.channel_order)
         pixels = np.frombuffer(picture.tobytes("raw", "BGR"), np.uint8).reshape(picture.height, picture.width, 3)
-        return finding.page_of(pixels, self._options.max_side)
+        return detection.page_of(pixels, self._options.max_side)
 
     def _feed(self, page: Array) -> dict[str, Array]:
         name, (_, _, height, width) = self._inputs[DET]
         if height > 0 and width > 0:
             scaled = np.asarray(Image.fromarray(page).resize((width, height), Image.Resampling.BILINEAR))
         else:
-            scaled = finding.for_detector(page, self._options.min_side)
+            scaled = detection.for_detector(page, self._options.min_side)
         pixels = scaled.transpose(2, 0, 1).astype(np.float32, order="C")
         pixels *= self._gain
         pixels += self._offset
@@ -134,12 +194,14 @@ class Reader(Task[ImageLike, Reading]):
         if maps.ndim != 4 or maps.shape[:2] != (1, 1):
             raise ModelError(f"det must give a map of [1, 1, height, width], got {list(maps.shape)}")
         settings = self._options.pixel_threshold, self._options.box_threshold, self._options.unclip_ratio
-        return finding.find_lines(maps[0, 0].astype(np.float32, copy=False), (page.shape[1], page.shape[0]), *settings)
+        return detection.find_lines(
+            maps[0, 0].astype(np.float32, copy=False), (page.shape[1], page.shape[0]), *settings
+        )
 
     def _read(self, page: Array, scale: Array, margin: int) -> Reading:
         corners = np.array(self._find(self._graphs.run(DET, self._feed(page))[0], page), np.float32).reshape(-1, 4, 2)
-        corners = corners[finding.reading_order(corners[:, 0])]
-        lines = [finding.cut_line(page, one) for one in corners]
+        corners = corners[detection.reading_order(corners[:, 0])]
+        lines = [detection.cut_line(page, one) for one in corners]
         turned = np.zeros(len(lines), bool)
         texts, scores = [""] * len(lines), np.zeros(len(lines))
         for index, chances in self._each(CLS, lines) if CLS in self._inputs else ():
@@ -147,9 +209,9 @@ class Reader(Task[ImageLike, Reading]):
         lines = [line[::-1, ::-1] if turn else line for line, turn in zip(lines, turned, strict=True)]
         for index, chances in self._each(REC, lines):
             self._check_characters(chances.shape[-1])
-            texts[index], scores[index] = decode(chances, self._characters)
+            texts[index], scores[index] = recognition.decode(chances, self._characters)
         # A page that is upside down starts at its bottom right.
-        order = finding.reading_order(-corners[:, 2]) if turned.sum() * 2 > len(lines) else range(len(lines))
+        order = detection.reading_order(-corners[:, 2]) if turned.sum() * 2 > len(lines) else range(len(lines))
         kept = [index for index in order if texts[index].strip() and scores[index] >= self._options.score_threshold]
         size = (page.shape[1], page.shape[0] - 2 * margin)
         boxes = (corners[kept] - (0, margin)).clip(0, size) / scale
@@ -168,10 +230,27 @@ class Reader(Task[ImageLike, Reading]):
         height, least = height if height > 0 else _USUAL_SIZES[role][0], _USUAL_SIZES[role][1]
         for indexes in (order[start : start + count] for start in range(0, len(order), count)):
             needed = min(max(int(height * ratios[indexes[-1]]), least), _LONGEST_LINE) if role == REC else least
-            batch = as_batch([lines[index] for index in indexes], height, width if width > 0 else needed, rows)
+            batch = recognition.as_batch(
+                [lines[index] for index in indexes], height, width if width > 0 else needed, rows
+            )
             yield indexes, {name: batch}
 
     def _check_characters(self, classes: int) -> None:
         if classes - len(self._characters) not in (0, 1):
             problem = f"there are {len(self._characters) - 1} characters, and rec has {classes} classes"
             raise SettingError(("labels",), f"{problem}: a blank, the characters, and perhaps a space")
+
+
+def _check_font(path: Path) -> None:
+    try:
+        ImageFont.truetype(path)
+    except OSError as error:
+        raise SettingError(("options", "font"), f"cannot read {path}: {error}") from error
+
+
+def _characters_in_metadata(graphs: GraphSet) -> list[str]:
+    lines = graphs.signature(REC).metadata.get("character", "").split("\n")
+    characters = [line.removesuffix("\r") for line in lines if line not in ("", "\r")]
+    if not characters:
+        raise SettingError(("labels",), "rec has no characters in its metadata. Name a file with one on each line.")
+    return characters

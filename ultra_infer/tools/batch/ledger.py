@@ -43,7 +43,7 @@ class Ledger:
 
     def plan(self, rows: Iterable[Row]) -> None:
         for row in rows:
-            key, given = json.dumps(row.key), json_text(row.given)
+            key, given = json.dumps(row.key), json_text(row.fields)
             known = self._index.execute("SELECT input, failed, wanted FROM rows WHERE key = ?", [key]).fetchone()
             self.total += 1
             if known is None:
@@ -60,7 +60,7 @@ class Ledger:
         """In the order of their keys, or as they were planned."""
         order = "key" if by_key else "rowid"
         for key, given in self._index.execute(f"SELECT key, input FROM rows WHERE NOT done ORDER BY {order}"):
-            yield Row.model_construct(key=json.loads(key), **json.loads(given))
+            yield Row(json.loads(key), json.loads(given))
 
     def begin(self) -> None:
         """Nothing is changed before this."""

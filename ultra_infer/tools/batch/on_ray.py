@@ -6,16 +6,16 @@ import logging
 import math
 import pickle
 from collections.abc import Generator, Iterable
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from ultra_infer.base.errors import InferenceError
 from ultra_infer.contract.option import FASTEST
 from ultra_infer.deploy.description import Description
-from ultra_infer.deploy.loading import open_task
+from ultra_infer.deploy.loading import load_description
+from ultra_infer.deploy.resolving import resolve
 from ultra_infer.tools.batch.rows import Row
-from ultra_infer.tools.batch.worker import Outcome, Worker
+from ultra_infer.tools.batch.worker import BatchWorker, Outcome
 from ultra_infer.tools.cluster import connected, for_workers
 
 _ROWS_IN_A_BLOCK = 32
@@ -24,12 +24,12 @@ _RETRIES = 5
 
 class _Actor:
     def __init__(self, description: Description, base: Path, files: str) -> None:
-        self._worker = Worker(description, base, files)
+        self._worker = BatchWorker(resolve(description), base, files)
 
     def __call__(self, block: Any) -> Any:
         import pyarrow
 
-        rows = (Row.model_construct(**json.loads(text)) for text in block["row"].to_pylist())
+        rows = (Row(**json.loads(text)) for text in block["row"].to_pylist())
         return pyarrow.table({"outcome": [pickle.dumps(outcome) for outcome in self._worker.run(rows)]})
 
 
@@ -38,9 +38,9 @@ def run_on_ray(
 ) -> Generator[Outcome]:
     (bounded,), needs = for_workers([description])
     if description.settings.backend == FASTEST and not (needs.GPU or needs.NPU):
-        with open_task(description) as task:  # Workers that each timed the backends would not agree.
+        with load_description(description) as task:  # Workers that each timed the backends would not agree.
             chosen = task.backend_name
-        bounded = replace(bounded, settings=bounded.settings.model_copy(update={"backend": chosen.split("+")[0]}))
+        bounded = bounded.with_settings(backend=chosen.split("+")[0])
     with connected(address, needs, workers) as room:
         import pyarrow
         import ray
@@ -49,7 +49,7 @@ def run_on_ray(
         context = ray.data.DataContext.get_current()
         context.enable_progress_bars = context.print_on_execution_start = False
         logging.getLogger("ray.data").setLevel(logging.CRITICAL)
-        size, texts = min(_ROWS_IN_A_BLOCK, math.ceil(count / (4 * room))), (json.dumps(dict(row)) for row in rows)
+        size, texts = min(_ROWS_IN_A_BLOCK, math.ceil(count / (4 * room))), (json.dumps(vars(row)) for row in rows)
         blocks = [
             ray.put(pyarrow.table({"row": block})) for block in iter(lambda: list(itertools.islice(texts, size)), [])
         ]

@@ -3,90 +3,84 @@
 import csv
 import json
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TextIO
-
-import pydantic
+from typing import Any, TextIO, TypeAlias
 
 from ultra_infer.base.errors import InputError, suggest
 from ultra_infer.base.files import files_under
-from ultra_infer.base.settings import SettingError, StrictModel, parse_settings
-from ultra_infer.ir.arrays import read_arrays
-from ultra_infer.media.image import SUFFIXES
+from ultra_infer.base.settings import SettingError, parse_settings
+from ultra_infer.tasks.items import ItemReader
+from ultra_infer.tasks.registry import TaskType
 
 MAX_LINE = 2**24
-_TABLES, _LINES = (".csv", ".tsv"), (".jsonl", ".ndjson", ".json")
-ROWS_SUFFIXES = _TABLES + _LINES
-_COLUMNS = {
-    "generate": ("prompt", "file", "seed"),
-    "diffuse": ("prompt", "seed", "noise", "steps"),
-    "embed": ("prompt",),
-}
-"""By task, beside the key. Any other task takes a file."""
+_TABLE_SUFFIXES = (".csv", ".tsv")
+_JSON_LINES_SUFFIXES = (".jsonl", ".ndjson", ".json")
+ROWS_SUFFIXES = _TABLE_SUFFIXES + _JSON_LINES_SUFFIXES
+_DELIMITERS = ",;\t"
+
+Cells: TypeAlias = Iterable[tuple[str, Any]]
+"""One row's values, each with its column as the file spells it."""
 
 
-class Row(StrictModel):
+@dataclass(frozen=True)
+class Row:
+    """One input of a job."""
+
     key: str
-    prompt: str | list[dict[str, Any]] | None = None
-    file: str | None = None
-    seed: int | None = None
-    noise: str | None = None
-    steps: pydantic.PositiveInt | None = None
-
-    @property
-    def given(self) -> dict[str, Any]:
-        return self.model_dump(exclude={"key"}, exclude_none=True)
-
-    def paths(self, base: Path) -> list[Path]:
-        return [base / name for name in (self.file, self.noise) if name]
+    fields: dict[str, Any]
+    """Its other columns, as the task's reader takes them."""
 
 
-def base_of(inputs: Path) -> Path:
-    """What the files in its rows are relative to."""
+def base_folder(inputs: Path) -> Path:
+    """Return the folder that the files in a job's rows are relative to."""
     return (inputs if inputs.is_dir() else inputs.parent).absolute()
 
 
-def item_of(row: Row, takes: str, base: Path) -> Any:
-    """`takes` is the task's kind of item."""
-    files = [base / row.file] if row.file else []
-    if takes in ("image", "arrays"):
-        if not files:
-            raise InputError("the row has no file")
-        return files[0] if takes == "image" else read_arrays(files[0])
-    if row.prompt is None:
-        raise InputError("the row has no prompt")
-    return [*files, row.prompt] if files else row.prompt
+def is_rows_file_name(name: str, reader: ItemReader) -> bool:
+    """Tell whether a name is that of a rows file. A task that takes .json files claims that suffix for its items."""
+    return name.lower().endswith(ROWS_SUFFIXES) and not name.lower().endswith(reader.suffixes)
 
 
-def read_rows(inputs: Path, task: str) -> Iterator[Row]:
+def read_rows(inputs: Path, task: TaskType) -> Iterator[Row]:
+    """Yield the rows of a file, or a row for each of the task's files in a folder."""
     if inputs.is_dir():
-        if task in _COLUMNS:
-            raise InputError(f"the {task} task takes a rows file, and {inputs} is a folder")
-        for path in files_under(inputs, (".npz",) if task in ("tensor", "chain") else SUFFIXES):
-            name = path.relative_to(inputs).as_posix()
-            yield Row.model_construct(key=name, file=name)
+        yield from _folder_rows(inputs, task)
         return
     if inputs.exists() and inputs.suffix.lower() not in ROWS_SUFFIXES:
         raise InputError(f"the inputs are a folder, a .csv file or a .jsonl file; got {inputs}")
-    columns = ("key", *_COLUMNS.get(task, ("file",)))
+
+    read_cells = _table_cells if inputs.suffix.lower() in _TABLE_SUFFIXES else _json_cells
     with inputs.open(encoding="utf-8-sig", newline="") as file:
-        read = _table if inputs.suffix.lower() in _TABLES else _objects
-        lines = _Lines(file)
+        lines = _CountedLines(file)
         try:
-            for number, pairs in enumerate(read(lines), 1):
-                yield _row(pairs, number, task, columns)
+            for number, cells in enumerate(read_cells(lines), 1):
+                yield _parse_row(cells, number, task)
         except UnicodeDecodeError:
             raise InputError(f"{inputs} is not UTF-8 text. Save it as UTF-8.") from None
         except (InputError, SettingError, csv.Error) as error:
             raise InputError(f"{inputs}, line {lines.count}: {error}") from None
 
 
-class _Lines(Iterator[str]):
+def _folder_rows(folder: Path, task: TaskType) -> Iterator[Row]:
+    suffixes = task.cls.item_reader().suffixes
+    if not suffixes:
+        raise InputError(f"the {task.name} task takes a rows file, and {folder} is a folder")
+    for path in files_under(folder, suffixes):
+        name = path.relative_to(folder).as_posix()
+        yield Row(name, {"file": name})
+
+
+class _CountedLines(Iterator[str]):
+    """A file's lines, each within the limit. `count` is the number of the last one that was read."""
+
     def __init__(self, file: TextIO) -> None:
-        self._file, self.count = file, 0
+        self._file = file
+        self.count = 0
 
     def __next__(self) -> str:
-        if not (line := self._file.readline(MAX_LINE + 1)):
+        line = self._file.readline(MAX_LINE + 1)
+        if not line:
             raise StopIteration
         self.count += 1
         if len(line) > MAX_LINE:
@@ -94,20 +88,25 @@ class _Lines(Iterator[str]):
         return line
 
 
-def _table(lines: _Lines) -> Iterator[Iterable[tuple[str, Any]]]:
-    header = next((line for line in lines if line.strip(",; \t\r\n")), "")
-    delimiter = max(",;\t", key=header.count)
+def _table_cells(lines: _CountedLines) -> Iterator[Cells]:
+    """Yield each row's cells that are not empty. The delimiter is the one that the header has most of."""
+    header = next((line for line in lines if line.strip(f"{_DELIMITERS} \r\n")), "")
+    delimiter = max(_DELIMITERS, key=header.count)
     csv.field_size_limit(MAX_LINE)
-    names = next(csv.reader([header], delimiter=delimiter), [])
+    columns = next(csv.reader([header], delimiter=delimiter), [])
+
     for cells in csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True):
-        if any(cell.strip() for cell in cells[len(names) :]):
-            raise InputError(f"it has {len(cells)} cells for {len(names)} columns. Quote a text with {delimiter!r}.")
-        if filled := [(name, cell) for name, cell in zip(names, cells, strict=False) if cell.strip()]:
+        if any(cell.strip() for cell in cells[len(columns) :]):
+            raise InputError(f"it has {len(cells)} cells for {len(columns)} columns. Quote a text with {delimiter!r}.")
+        filled = [(column, cell) for column, cell in zip(columns, cells, strict=False) if cell.strip()]
+        if filled:
             yield filled
 
 
-def _objects(lines: _Lines) -> Iterator[Iterable[tuple[str, Any]]]:
-    for line in (line for line in lines if line.strip()):
+def _json_cells(lines: _CountedLines) -> Iterator[Cells]:
+    for line in lines:
+        if not line.strip():
+            continue
         try:
             values = json.loads(line)
         except (ValueError, RecursionError) as error:
@@ -117,14 +116,42 @@ def _objects(lines: _Lines) -> Iterator[Iterable[tuple[str, Any]]]:
         yield values.items()
 
 
-def _row(pairs: Iterable[tuple[str, Any]], number: int, task: str, columns: tuple[str, ...]) -> Row:
-    values: dict[str, Any] = {}
-    for spelt, value in (pair for pair in pairs if pair[1] is not None):
-        if (name := spelt.strip().lower()) not in columns:
-            raise InputError(f"the {task} task has no column {spelt!r:.60}. {suggest(name[:60], columns)}")
-        if name in values:
+def _parse_row(cells: Cells, number: int, task: TaskType) -> Row:
+    """Check a row against the task's columns. Without a key, it goes by its file if it has no text, or its number."""
+    reader = task.cls.item_reader()
+    fields = _named_fields(cells, task)
+
+    key = fields.pop("key", None)
+    if key is None and "file" in reader.file_columns and not fields.keys() & set(reader.text_columns):
+        key = fields.get("file")
+    if key is None:
+        key = number
+    if type(key) not in (str, int):
+        raise InputError(f"key: should be a text or a whole number, got {key!r:.80}")
+
+    if reader.columns is not None:
+        fields = parse_settings(reader.columns, fields).model_dump(mode="json", exclude_none=True)
+    return Row(str(key), fields)
+
+
+def _named_fields(cells: Cells, task: TaskType) -> dict[str, Any]:
+    """Return a row's values under the task's own names for its columns, whatever their letter case in the file."""
+    reader = task.cls.item_reader()
+    known = ["key", *(reader.columns.model_fields if reader.columns else ())]
+
+    fields: dict[str, Any] = {}
+    for column, value in cells:
+        name = column.strip().lower()
+        if reader.columns is None and name != "key":  # Any column is taken, just as it is.
+            name = column.strip()
+        elif value is None:
+            continue
+        elif name not in known:
+            raise InputError(f"the {task.name} task has no column {column!r:.60}. {suggest(name[:60], known)}")
+        elif isinstance(value, str) and name not in reader.text_columns:
+            value = value.strip()
+
+        if name in fields:
             raise InputError(f"the column {name} is there twice")
-        values[name] = value.strip() if isinstance(value, str) and name != "prompt" else value
-    key = values.get("key", values.get("file") if "prompt" not in values else None)
-    key = number if key is None else key
-    return parse_settings(Row, values | {"key": str(key) if type(key) is int else key})
+        fields[name] = value
+    return fields

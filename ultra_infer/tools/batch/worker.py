@@ -1,13 +1,13 @@
-"""From rows to their lines of output, with one loaded model."""
+"""From rows to their lines of output, with one loaded task."""
 
 import hashlib
 import io
 import itertools
 import re
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -15,82 +15,105 @@ from PIL import Image
 
 from ultra_infer.base.json_text import json_text
 from ultra_infer.base.machine import peak_memory
-from ultra_infer.deploy.description import Description
+from ultra_infer.base.user_code import failing_the_item
+from ultra_infer.deploy.deployment import Deployment
 from ultra_infer.deploy.loading import open_task
-from ultra_infer.deploy.reporting import as_dict
-from ultra_infer.generation.config import GenerationConfig
-from ultra_infer.ir.arrays import pack_arrays, read_array
+from ultra_infer.ir.arrays import pack_arrays
+from ultra_infer.ir.tensor import Array
+from ultra_infer.tasks.items import Item
+from ultra_infer.tasks.results import as_png
 from ultra_infer.tasks.task import ItemError
-from ultra_infer.tools.batch.rows import Row, item_of
+from ultra_infer.tools.batch.rows import Row
 
-_BATCHES_AT_ONCE = 4
-"""So that the next one is decoded, or begun, while one runs."""
+_LONGEST_STEM = 100
 
 
 @dataclass(frozen=True)
 class Outcome:
+    """What one row adds to the output."""
+
     key: str
     line: str
     failed: bool
-    files: dict[str, bytes]
-    """By their paths from the output's folder."""
+    files: dict[str, bytes] = field(default_factory=dict)
+    """Its picture and its dumps, by their paths from the output's folder."""
 
 
-class Worker:
-    """`base` is what the rows' files are relative to, and `files` the name of the folder for pictures and dumps."""
+class BatchWorker:
+    """Runs rows. Their files are relative to `base`, and pictures and dumps go into the folder `files_folder`."""
 
-    def __init__(self, description: Description, base: Path, files: str) -> None:
-        self.task: Any = open_task(description)
-        self._base, self._files, self._dumps = base, files, bool(description.settings.dumps)
-        self._together = 1 if self._dumps or self.task.task == "diffuse" else self.task.batch_size * _BATCHES_AT_ONCE
+    def __init__(self, deployment: Deployment, base: Path, files_folder: str) -> None:
+        self.task = open_task(deployment)
+        self._base = base
+        self._files_folder = files_folder
+        self._has_dumps = deployment.has_dumps
 
     def run(self, rows: Iterable[Row]) -> Iterator[Outcome]:
+        """Yield each row's outcome, in order. With dumps, each runs alone, so that it is known whose they are."""
+        group_size = 1 if self._has_dumps else self.task.items_at_once
         remaining = iter(rows)
-        while group := list(itertools.islice(remaining, self._together)):
+        while group := list(itertools.islice(remaining, group_size)):
+            dumping = self.task.dumping() if self._has_dumps else nullcontext({})
             start = time.perf_counter()
-            with peak_memory() as peak, self.task.dumping() if self._dumps else nullcontext({}) as dumps:
-                results = self._results(group)
-            cost = {"seconds": round((time.perf_counter() - start) / len(group), 6), "peak_memory_bytes": peak[0]}
+            with peak_memory() as peak, dumping as dumps:
+                results = self._predict(group)
+            seconds = (time.perf_counter() - start) / len(group)
+
+            cost = {"seconds": round(seconds, 6), "peak_memory_bytes": peak[0]}
             for row, result in zip(group, results, strict=True):
                 yield self._outcome(row, result, dumps, cost)
 
-    def _results(self, rows: Sequence[Row]) -> list[Any]:
-        results: list[Any] = []
-        for row in rows:
+    def _predict(self, rows: Sequence[Row]) -> list[Any]:
+        """Return each row's result, or the error that reading or running it gave."""
+        items = [self._read(row) for row in rows]
+        results = iter(self.task.predict_items([item for item in items if isinstance(item, Item)]))
+        return [next(results) if isinstance(item, Item) else item for item in items]
+
+    def _read(self, row: Row) -> Item | Exception:
+        try:
+            with failing_the_item("reading the row"):
+                return self.task.item_reader().from_row(row.fields, self._base)
+        except ItemError as error:
+            return error
+
+    def _outcome(self, row: Row, result: Any, dumps: Mapping[str, Array], cost: dict[str, Any]) -> Outcome:
+        head = {"key": row.key, "input": row.fields}
+        error = result if isinstance(result, Exception) else None
+        if error is None:
             try:
-                paints = self.task.task == "diffuse"
-                results.append(self._paint(row) if paints else item_of(row, self.task.takes, self._base))
-            except ItemError as error:
-                results.append(error)
-        if self.task.task == "diffuse":
-            return results
-        good = [index for index, item in enumerate(results) if not isinstance(item, Exception)]
-        seeds = [[GenerationConfig(seed=rows[index].seed) for index in good]] if self.task.task == "generate" else []
-        answers = self.task.batch_predict([results[index] for index in good], *seeds, errors="return")
-        for index, answer in zip(good, answers, strict=True):
-            results[index] = answer.__cause__ if isinstance(answer, Exception) else answer
-        return results
+                fields, files = self._result_fields(row.key, result, dumps)
+                return Outcome(row.key, json_text(head | fields | cost), failed=False, files=files)
+            except ItemError as conversion_error:
+                error = conversion_error
+        return Outcome(row.key, json_text(head | {"error": str(error)} | cost), failed=True)
 
-    def _paint(self, row: Row) -> Any:
-        noise = read_array(self._base / row.noise) if row.noise else None
-        return self.task.predict(row.prompt, seed=row.seed, noise=noise, steps=row.steps)
+    def _result_fields(
+        self, key: str, result: Any, dumps: Mapping[str, Array]
+    ) -> tuple[dict[str, Any], dict[str, bytes]]:
+        """Return what a row's line says of its result, and the files that it names."""
+        with failing_the_item(f"converting the result of {self.task.task}"):
+            plain = self.task.result_as_json(result)
+            fields = {"result": plain}
+            for name in self.task.measurement_keys:
+                fields[name] = plain.pop(name)
 
-    def _outcome(self, row: Row, result: Any, dumps: dict[str, Any], cost: dict[str, Any]) -> Outcome:
-        head, files = {"key": row.key, "input": row.given}, dict[str, bytes]()
-        if isinstance(result, Exception):
-            return Outcome(row.key, json_text(head | {"error": str(result)} | cost), True, files)
-        stem, values = f"{self._files}/{_file_stem(row.key)}", as_dict(result)
+        stem = f"{self._files_folder}/{_file_stem(key)}"
+        files = {}
         if isinstance(result, Image.Image):
-            result.save(picture := io.BytesIO(), "PNG")
-            values["file"], files[f"{stem}.png"] = f"{stem}.png", picture.getvalue()
-        more = {"stats": values.pop("stats")} if self.task.task == "generate" else {}
+            with failing_the_item("writing the result as a PNG"):
+                files[f"{stem}.png"] = as_png(result)
+                plain["file"] = f"{stem}.png"
         if dumps:
-            pack_arrays(packed := io.BytesIO(), dumps)
-            more["dumps"], files[f"{stem}.npz"] = f"{stem}.npz", packed.getvalue()
-        return Outcome(row.key, json_text(head | {"result": values} | more | cost), False, files)
+            packed = io.BytesIO()
+            pack_arrays(packed, dumps)
+            files[f"{stem}.npz"] = packed.getvalue()
+            fields["dumps"] = f"{stem}.npz"
+        return fields, files
 
 
 def _file_stem(key: str) -> str:
-    """A key that would not be a name of its own on every file system gets a digest after it."""
-    plain = re.sub(r"[^a-z0-9_-]", "_", key.lower())[:100]
-    return plain if plain == key else f"{plain}.{hashlib.sha256(ascii(key).encode()).hexdigest()[:16]}"
+    """Return a key as a file's name. One that would not be distinct on every file system gets a digest after it."""
+    plain = re.sub(r"[^a-z0-9_-]", "_", key.lower())[:_LONGEST_STEM]
+    if plain == key:
+        return plain
+    return f"{plain}.{hashlib.sha256(ascii(key).encode()).hexdigest()[:16]}"

@@ -1,4 +1,4 @@
-"""Judging candidates one after another, each beside the best so far."""
+"""Judging candidates one after another: their error against the reference, and their speed against the best so far."""
 
 import itertools
 import statistics
@@ -12,25 +12,34 @@ from typing import Any
 
 from ultra_infer.base.errors import UltraInferError
 from ultra_infer.base.progress import progress
+from ultra_infer.base.user_code import failing_the_item
+from ultra_infer.deploy.deployment import Deployment
+from ultra_infer.deploy.writing import write_yaml
+from ultra_infer.tasks.items import Item
 from ultra_infer.tasks.task import ItemError
-from ultra_infer.tools.export import write_yaml
-from ultra_infer.tools.tune.accuracy import Gate
-from ultra_infer.tools.tune.candidates import Choice, Template
-from ultra_infer.tools.tune.process import Loaded, Trial
+from ultra_infer.tasks.tuning import Metric, Tally
+from ultra_infer.tools.tune.candidates import Configuration
+from ultra_infer.tools.tune.process import CandidateProcess, LoadedCandidate
+from ultra_infer.tools.tune.rendering import render
 
-MARGIN = 1.03
+MIN_SPEEDUP = 1.03
 """How much faster a candidate must be, so that noise does not decide."""
-FAILURES = (UltraInferError, BrokenProcessPool, MemoryError)
-_LEAST_ROUNDS, _MOST_ROUNDS = 3, 7
+CANDIDATE_FAILURES = (UltraInferError, BrokenProcessPool, MemoryError)
+"""The errors that rule out one candidate, and let the search go on."""
+OUT_OF_TIME = "out of time"
+
+_CLEAR_SPEEDUP = 1.15
+_MIN_ROUNDS = 3
+_MAX_ROUNDS = 7
 _ROUND_SECONDS = 0.6
-_JUDGING_SHARE = 1 / 6
-"""Of the time budget, the most that the reference's answers may take. Each candidate must give them too."""
-_MOST_PROMPTS = 32
-"""A token's logits are kept, and they are large."""
+_REFERENCE_SHARE = 1 / 6
+"""The most of the time budget that the reference's answers may take. Each candidate must give them too."""
 
 
 @dataclass(frozen=True)
-class Row:
+class Verdict:
+    """One row of the table that `tune` prints."""
+
     candidate: str
     verdict: str
     speedup: float | None = None
@@ -43,124 +52,201 @@ class Row:
     warnings: list[str] = field(default_factory=list)
 
 
-class Contest:
+class Comparison:
     """Starts with the reference, whose answers are right by definition. Two candidates are loaded at a time."""
 
-    def __init__(
-        self, template: Template, task: str, gate: Gate, together: bool, scratch: Path, seconds: float
-    ) -> None:
-        self._template, self.gate, self._together, self._scratch = template, gate, together, scratch
-        self._seconds, self._deadline, self._usual = seconds, time.monotonic() + seconds, 0.0
-        self._task, self._generates = task, task == "generate"
-        self._holder: Trial | None = None
-        self._tried: list[Choice] = []
-        self._expected: list[Any] = []
-        self.rows: list[Row] = []
+    def __init__(self, deployment: Deployment, metric: Metric, throughput: bool, scratch: Path, seconds: float) -> None:
+        self.metric = metric
+        self.verdicts: list[Verdict] = []
         self.winner: int | None = None
-        """Which of `rows`. None until one that the user allows has passed."""
+        """Its index in `verdicts`. It is None until a candidate that the flags allow has passed."""
+        self.items: list[Any] = []
+        """The inputs that candidates are judged on."""
+        self.speedup = 1.0
+        """That of the best candidate so far."""
 
-    def open(self, choice: Choice) -> Trial:
-        values = self._template.values(choice)
-        if self._task == "classify":  # One score alone would look like a model with one output.
-            values["options"] = values.get("options", {}) | {"top_k": 2}
-        write_yaml(file := self._scratch / "candidate.yaml", values)
-        return Trial(file)
+        self._deployment = deployment
+        self._tuning = deployment.task.cls.tuning
+        self._throughput = throughput
+        self._scratch = scratch
+        self._budget_seconds = seconds
+        self._deadline = time.monotonic() + seconds
+        self._seconds_per_candidate = 0.0
+        self._best_process: CandidateProcess | None = None
+        self._tried: list[Configuration] = []
+        self._reference_answers: list[Any] = []
+        self._hints: list[Any] = []
 
-    def begin(self, reference: Choice, items: Sequence[tuple[str, Any]], allowed: bool) -> None:
-        """`items` are the inputs with their names. It takes as many as the time allows."""
-        self.best, self._holder, self.speedup = reference, (trial := self.open(reference)), 1.0
+    def start_process(self, candidate: Configuration) -> CandidateProcess:
+        """Load a candidate in a process of its own."""
+        values = render(self._deployment, candidate)
+        if self._tuning.judging_options:
+            values["options"] = {**values.get("options", {}), **self._tuning.judging_options}
+        file = self._scratch / "candidate.yaml"
+        write_yaml(file, values)
+        return CandidateProcess(file)
+
+    def run_reference(self, reference: Configuration, items: Sequence[Item], is_allowed: bool) -> None:
+        """Get the reference's answers to as many items as the time allows, and time it.
+
+        `is_allowed` says whether the flags would let it be the result.
+        """
+        self.best = reference
+        process = self.start_process(reference)
+        self._best_process = process
+
         start = time.monotonic()
-        with progress("Running the reference", len(items)) as advance:
-            for name, item in items[: _MOST_PROMPTS if self._generates else None]:
-                try:
-                    self._expected.append(trial.ask(Loaded.answer, item, None))
-                except ItemError as error:
-                    raise error if name in str(error) else type(error)(f"{name}: {error}") from None
-                advance(1)
-                if time.monotonic() - start > self._seconds * _JUDGING_SHARE:
-                    break
-        self.items = [item for _, item in items[: len(self._expected)]]
-        self.units = sum(self.gate.compare(one, one)[1] for one in self._expected)
-        self._timed = max(min(int(_ROUND_SECONDS * len(self.items) / (time.monotonic() - start)), len(self.items)), 1)
-        self.survey = trial.ask(Loaded.survey, self.items[: max(self._timed, 2)])
-        self._batch_size = reference.batch_size or self.survey.batch_size
-        times = [self._time(trial, self._count(reference)) for _ in range(_LEAST_ROUNDS)]
-        self.rows.append(_measured(Row(str(reference), "the reference", 1.0, error=0.0), trial, times))
+        self._collect_answers(process, items[: self._tuning.max_items])
+        seconds_per_item = (time.monotonic() - start) / len(self.items)
+        self._items_in_a_round = min(max(int(_ROUND_SECONDS / seconds_per_item), 1), len(self.items))
+        self.units = sum(self._compare(answer, answer)[1] for answer in self._reference_answers)
+        self.profile = process.call(LoadedCandidate.profile, self.items[: max(self._items_in_a_round, 2)])
+
+        count = self._items_to_time(reference)
+        times = [self._time(process, count) for _ in range(_MIN_ROUNDS)]
+        verdict = Verdict(str(reference), "the reference", speedup=1.0, error=0.0)
+        self.verdicts.append(_with_measurements(verdict, process, times))
         self._tried.append(reference)
-        self.winner = 0 if allowed else None
+        self.winner = 0 if is_allowed else None
 
     @property
     def has_time(self) -> bool:
-        return self.winner is None or time.monotonic() + self._usual / 2 < self._deadline
+        """Whether to begin another candidate. Until there is a winner, the search goes on regardless."""
+        return self.winner is None or time.monotonic() + self._seconds_per_candidate / 2 < self._deadline
 
     def skip(self, candidate: object, reason: object) -> None:
-        self.rows.append(Row(str(candidate), " ".join(str(reason).split()) or type(reason).__name__))
+        """Record why a candidate was not measured."""
+        one_line = " ".join(str(reason).split())
+        self.verdicts.append(Verdict(str(candidate), one_line or type(reason).__name__))
 
-    def challenge(self, choice: Choice) -> bool:
-        """Whether it is the new best."""
-        if choice in self._tried:
+    def try_candidate(self, candidate: Configuration) -> bool:
+        """Judge a candidate, and return whether it is the new best."""
+        if candidate in self._tried:
             return False
-        self._tried.append(choice)
-        if not self.has_time or (choice.rounds and not self.units):
-            self.skip(choice, f"there are no {self.gate.unit} to judge it by" if self.has_time else "out of time")
+        self._tried.append(candidate)
+        if not self.has_time:
+            self.skip(candidate, OUT_OF_TIME)
             return False
+        if candidate.is_lossy and not self.units:
+            self.skip(candidate, f"there are no {self.metric.unit} to judge it by")
+            return False
+
         start = time.monotonic()
-        with progress(f"Trying {choice}"), ExitStack() as stack:
+        with progress(f"Trying {candidate}"), ExitStack() as stack:
             try:
-                stack.callback((trial := self.open(choice)).close)
-                row, won = self._judge(choice, trial)
-            except FAILURES as error:
-                self.skip(choice, "its process crashed" if isinstance(error, BrokenProcessPool) else error)
+                process = self.start_process(candidate)
+                stack.callback(process.close)
+                verdict, has_won = self._judge(candidate, process)
+            except CANDIDATE_FAILURES as error:
+                self.skip(candidate, "its process crashed" if isinstance(error, BrokenProcessPool) else error)
                 return False
-            if won:
+            if has_won:
                 stack.pop_all()
-                self.close()
-                if self.winner:
-                    self.rows[self.winner] = replace(self.rows[self.winner], verdict="overtaken")
-                self.best, self._holder, self.speedup, self.winner = choice, trial, row.speedup or 1, len(self.rows)
-        self.rows.append(row)
-        self._usual = time.monotonic() - start
-        return won
+                self._make_best(candidate, process, verdict)
+        self.verdicts.append(verdict)
+        self._seconds_per_candidate = time.monotonic() - start
+        return has_won
 
     def close(self) -> None:
-        if self._holder:
-            self._holder.close()
+        if self._best_process:
+            self._best_process.close()
 
-    def _judge(self, choice: Choice, trial: Trial) -> tuple[Row, bool]:
-        assert self._holder is not None
-        pairs = zip(self.items, self._expected, strict=True)
-        answers = ((trial.ask(Loaded.answer, item, one[:1] if self._generates else None), one) for item, one in pairs)
-        error = self.gate.error([self.gate.compare(*pair) for pair in answers])
-        passes, count = error <= self.gate.limit, self._count(choice)
-        times: dict[Trial, list[float]] = {trial: [], self._holder: []}
-        if self._together:
-            self._time(trial, count)  # An engine compiles for each new batch size.
-        for turn in range(_MOST_ROUNDS):
-            for one in list(times)[:: 1 if turn % 2 else -1]:
-                times[one].append(self._time(one, count))
-            ratios = [theirs / ours for ours, theirs in zip(*times.values(), strict=True)]
-            if len(ratios) >= _LEAST_ROUNDS and (not passes or min(ratios) > 1.15 or max(ratios) < 1):
+    def _collect_answers(self, reference: CandidateProcess, items: Sequence[Item]) -> None:
+        deadline = time.monotonic() + self._budget_seconds * _REFERENCE_SHARE
+        with progress("Running the reference", len(items)) as advance:
+            for item in items:
+                try:
+                    answer = reference.call(LoadedCandidate.answer, item.value, None)
+                except ItemError as error:
+                    message = str(error) if item.name in str(error) else f"{item.name}: {error}"
+                    raise type(error)(message) from None
+                self.items.append(item.value)
+                self._reference_answers.append(answer)
+                self._hints.append(self._tuning.hint(answer))
+                advance(1)
+                if time.monotonic() > deadline:
+                    return
+
+    def _make_best(self, candidate: Configuration, process: CandidateProcess, verdict: Verdict) -> None:
+        self.close()
+        if self.winner:  # The reference, at index 0, keeps its label.
+            self.verdicts[self.winner] = replace(self.verdicts[self.winner], verdict="overtaken")
+        self.best = candidate
+        self._best_process = process
+        self.speedup = verdict.speedup or 1
+        self.winner = len(self.verdicts)
+
+    def _judge(self, candidate: Configuration, process: CandidateProcess) -> tuple[Verdict, bool]:
+        """Return a candidate's row, and whether it beats the best so far."""
+        tallies = []
+        for item, hint, expected in zip(self.items, self._hints, self._reference_answers, strict=True):
+            tallies.append(self._compare(process.call(LoadedCandidate.answer, item, hint), expected))
+        error = self.metric.error(tallies)
+        passes = error <= self.metric.limit
+
+        times, ratios = self._time_beside_best(process, self._items_to_time(candidate), could_win=passes)
+        low_ratio, ratio, _ = statistics.quantiles(ratios, n=4, method="inclusive")
+        is_faster = ratio > MIN_SPEEDUP and low_ratio > 1
+        has_won = passes and (is_faster or self.winner is None)
+
+        if has_won:
+            outcome = "chosen"
+        elif not passes:
+            outcome = f"its error is above {self.metric.limit:g}"
+        elif ratio < 1 / MIN_SPEEDUP:
+            outcome = "slower"
+        else:
+            outcome = "not clearly faster"
+        verdict = Verdict(str(candidate), outcome, speedup=self.speedup * ratio, error=error)
+        return _with_measurements(verdict, process, times), has_won
+
+    def _compare(self, got: Any, expected: Any) -> Tally:
+        with failing_the_item("comparing two answers"):
+            return self.metric.compare(got, expected)
+
+    def _time_beside_best(
+        self, process: CandidateProcess, count: int, could_win: bool
+    ) -> tuple[list[float], list[float]]:
+        """Time a candidate and the best so far in turns. Return its times, and how much faster it was in each round."""
+        best = self._best_process
+        assert best is not None
+        if self._throughput:
+            self._time(process, count)  # An engine compiles for each new batch size.
+
+        times: list[float] = []
+        ratios: list[float] = []
+        for round_number in range(_MAX_ROUNDS):
+            order = (process, best) if round_number % 2 else (best, process)
+            seconds = {timed: self._time(timed, count) for timed in order}
+            times.append(seconds[process])
+            ratios.append(seconds[best] / seconds[process])
+
+            is_settled = not could_win or min(ratios) > _CLEAR_SPEEDUP or max(ratios) < 1
+            if len(ratios) >= _MIN_ROUNDS and is_settled:
                 break
-        low, ratio, _ = statistics.quantiles(ratios, n=4, method="inclusive")
-        won = passes and (self.winner is None or (ratio > MARGIN and low > 1))
-        slower = "slower" if ratio < 1 / MARGIN else "not clearly faster"
-        verdict = "chosen" if won else slower if passes else f"its error is above {self.gate.limit:g}"
-        return _measured(Row(str(choice), verdict, self.speedup * ratio, error=error), trial, times[trial]), won
+        return times, ratios
 
-    def _count(self, choice: Choice) -> int:
-        """Whole batches of both rivals, and two at least, so that decoding overlaps the engine."""
-        if not self._together or self._task == "ocr":  # OCR's batches are of lines.
-            return max(self._timed, 1 + self._together)
-        largest = max(one.batch_size or self._batch_size for one in (choice, self.best))
-        return largest * max(self._timed // largest, 1 if self._generates else 2)
+    def _items_to_time(self, candidate: Configuration) -> int:
+        """Return how many items make a round. For throughput, those are whole batches of both candidates."""
+        if not self._throughput:
+            return self._items_in_a_round
+        if self._tuning.batch_size == "inner":
+            return max(self._items_in_a_round, 2)  # With two, the next item is read while one runs.
+        largest = max(rival.batch_size or self.profile.batch_size for rival in (candidate, self.best))
+        return largest * max(self._items_in_a_round // largest, self._tuning.min_batches)
 
-    def _time(self, trial: Trial, count: int) -> float:
-        chosen = list(itertools.islice(itertools.cycle(range(len(self.items))), count))
-        lengths = [len(self._expected[index][0]) for index in chosen if self._generates]
-        return trial.ask(Loaded.seconds, [self.items[index] for index in chosen], lengths, self._together)
+    def _time(self, process: CandidateProcess, count: int) -> float:
+        items = list(itertools.islice(itertools.cycle(self.items), count))
+        hints = list(itertools.islice(itertools.cycle(self._hints), count))
+        return process.call(LoadedCandidate.seconds_per_item, items, hints, self._throughput)
 
 
-def _measured(row: Row, trial: Trial, times: Sequence[float]) -> Row:
-    low, median, high = (seconds * 1e3 for seconds in statistics.quantiles(times, n=4, method="inclusive"))
-    memory, warnings = trial.ask(Loaded.report)
-    return replace(row, milliseconds=median, quartiles=(low, high), peak_memory_bytes=memory, warnings=warnings)
+def _with_measurements(verdict: Verdict, process: CandidateProcess, times: Sequence[float]) -> Verdict:
+    low, median, high = statistics.quantiles(times, n=4, method="inclusive")
+    return replace(
+        verdict,
+        milliseconds=median * 1e3,
+        quartiles=(low * 1e3, high * 1e3),
+        peak_memory_bytes=process.call(LoadedCandidate.peak_memory_bytes),
+        warnings=process.call(LoadedCandidate.accuracy_warnings),
+    )

@@ -1,9 +1,9 @@
-"""A candidate, loaded in a process of its own: there its memory can be measured, and its threads disturb no other."""
+"""A candidate loaded in a process of its own, where its memory can be measured and its threads disturb no other."""
 
-import collections
 import multiprocessing
 import time
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
@@ -13,150 +13,135 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import numpy as np
 
-from ultra_infer.base.errors import AccuracyWarning, UnsupportedError
+from ultra_infer.base.errors import AccuracyWarning
 from ultra_infer.base.machine import peak_memory
-from ultra_infer.contract import registry
 from ultra_infer.deploy.loading import load
-from ultra_infer.generation.config import GenerationConfig
 from ultra_infer.ir.graph import Graph
-from ultra_infer.ir.tensor import Array
 from ultra_infer.runtime.timing import wait_until_idle
-from ultra_infer.tools.tune.accuracy import GATES
+from ultra_infer.tasks.tuning import Tuning
+from ultra_infer.tools.tune.calibration import SampleCollector, quantise
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
-_LEAST_ROUND_SECONDS = 0.25
-_MOST_SAMPLES, _MOST_SAMPLE_BYTES = 64, 2**29
+_MIN_TIMING_SECONDS = 0.25
 
 
 @dataclass(frozen=True)
-class Survey:
-    """What a pass over some inputs shows."""
+class Profile:
+    """What a pass over some inputs shows of a deployment."""
 
-    shares: dict[str, float]
-    """By role, of the time. Preprocessing counts for the graph that follows it."""
-    shapes: dict[str, dict[str, tuple[int, ...]]]
-    """By role, where every call had the same."""
+    time_shares: dict[str, float]
+    """Each graph's share of the time, by role. Preprocessing counts for the graph that follows it."""
+    constant_shapes: dict[str, dict[str, tuple[int, ...]]]
+    """The input shapes of each graph that got the same ones in every call."""
     batch_size: int
-    same_size: bool
-    """Whether every picture is brought to one size."""
+    has_fixed_input_size: bool
 
 
-class Loaded:
-    """The side of a `Trial` in its own process."""
+class LoadedCandidate:
+    """The candidate's task, inside its process. `CandidateProcess.call` runs these methods there."""
 
     def __init__(self, file: Path) -> None:
-        self._stack = ExitStack()
-        self._peak = self._stack.enter_context(peak_memory())
-        self._warnings = self._stack.enter_context(warnings.catch_warnings(record=True))
+        self._measuring = ExitStack()  # It stays open until the process ends.
+        self._peak = self._measuring.enter_context(peak_memory())
+        self._warnings = self._measuring.enter_context(warnings.catch_warnings(record=True))
         warnings.simplefilter("always", AccuracyWarning)
+
         self._task = load(file)
-        if self._task.task == "generate":
-            self._task.kept_sessions = 0  # A prompt that is timed again must be read again.
-            self._task.warm_up()
+        self._tuning: Tuning = type(self._task).tuning
+        self._tuning.prepare(self._task)
 
-    def answer(self, item: Any, expected: Any) -> Any:
-        return GATES[self._task.task].answer(self._task, item, expected)
+    def answer(self, item: Any, hint: Any) -> Any:
+        """Return what the task's metric compares."""
+        return self._tuning.answer(self._task, item, hint)
 
-    def seconds(self, items: Sequence[Any], lengths: Sequence[int], together: bool) -> float:
-        """For one item. `lengths` are those of a language model's answers."""
-        task, passes, start = self._task, 0, time.perf_counter()
-        configs = [GenerationConfig(max_new_tokens=max(n, 1), temperature=0, ignore_eos=True) for n in lengths]
-        while time.perf_counter() - start < _LEAST_ROUND_SECONDS:
-            if together:
-                task.batch_predict(items, *[configs] * bool(configs))
-            for index, item in enumerate(() if together else items):
-                task.predict(item, *configs[index : index + 1])
+    def seconds_per_item(self, items: Sequence[Any], hints: Sequence[Any], throughput: bool) -> float:
+        """Time the items, as often as it takes for the clock to mean something."""
+        passes = 0
+        start = time.perf_counter()
+        while time.perf_counter() - start < _MIN_TIMING_SECONDS:
+            self._tuning.run(self._task, items, hints, throughput)
             passes += 1
-        spent = time.perf_counter() - start
-        wait_until_idle()
-        return spent / passes / len(items)
+        seconds = time.perf_counter() - start
+        wait_until_idle()  # An engine's threads spin for a while, and would slow the other candidate.
+        return seconds / passes / len(items)
 
-    def survey(self, items: Sequence[Any]) -> Survey:
-        spent, seen = collections.defaultdict[str, float](float), collections.defaultdict[str, list[Any]](list)
-        start = last = time.perf_counter()
+    def profile(self, items: Sequence[Any]) -> Profile:
+        """Run the items, and note where the time goes and which shapes each graph gets."""
+        seconds: dict[str, float] = defaultdict(float)
+        shapes: dict[str, list[dict[str, tuple[int, ...]]]] = defaultdict(list)
+        start = time.perf_counter()
+        last_event = start
 
-        def note(role: str, inputs: Mapping[str, Any], outputs: object) -> None:
-            nonlocal last
-            spent[role] += time.perf_counter() - last
-            seen[role].append({name: np.shape(value) for name, value in inputs.items()})
-            last = time.perf_counter()
+        def note_run(role: str, inputs: Mapping[str, Any], outputs: object) -> None:
+            nonlocal last_event
+            seconds[role] += time.perf_counter() - last_event
+            shapes[role].append({name: np.shape(value) for name, value in inputs.items()})
+            last_event = time.perf_counter()
 
-        with self._task._graphs.observing(note):
+        with self._task.observing(note_run):
             for item in items:
-                last = time.perf_counter()
+                last_event = time.perf_counter()
                 self.answer(item, None)
-        shares = {role: seconds / (time.perf_counter() - start) for role, seconds in spent.items()}
-        shapes = {role: calls[0] for role, calls in seen.items() if all(call == calls[0] for call in calls)}
-        same_size = getattr(getattr(self._task, "_preprocess", None), "size", None) is not None
-        return Survey(shares, shapes, self._task.batch_size, same_size)
+        total = time.perf_counter() - start
 
-    def calibrate(self, role: str, model: Path, items: Sequence[Any], share: float, path: Path) -> None:
-        """Has the first backend that can do it write the role's graph in int8, but for a `share` at its start."""
-        samples: list[dict[str, Array]] = []
-        random = np.random.default_rng(0)
+        return Profile(
+            time_shares={role: spent / total for role, spent in seconds.items()},
+            constant_shapes={role: calls[0] for role, calls in shapes.items() if calls.count(calls[0]) == len(calls)},
+            batch_size=self._task.batch_size,
+            has_fixed_input_size=self._tuning.has_fixed_input_size(self._task),
+        )
 
-        def keep(ran: str, inputs: Mapping[str, Any], outputs: object) -> None:
-            if ran == role:
-                samples.append({info.name: np.array(inputs[info.name], info.dtype) for info in graph.inputs})
-                size = sum(array.nbytes for sample in samples for array in sample.values())
-                if len(samples) > (1 if size > _MOST_SAMPLE_BYTES else _MOST_SAMPLES):
-                    del samples[random.integers(len(samples))]
-
-        graph, reasons = Graph.load(model), list[str]()
-        with self._task as task, task._graphs.observing(keep):
+    def calibrate(self, role: str, model: Path, items: Sequence[Any], float_share: float, output: Path) -> None:
+        """Write one graph in int8, calibrated on what it gets for these items. The task is closed afterwards."""
+        graph = Graph.load(model)
+        collector = SampleCollector(role, graph.inputs)
+        with self._task, self._task.observing(collector.observe):
             for item in items:
                 self.answer(item, None)
-        if not samples:
-            raise UnsupportedError("the inputs that calibrate never reach this graph")
-        for name in registry.names():
-            try:
-                if registry.backend_class(name).quantise(graph, samples, _delicate(graph, share), path):
-                    return
-            except Exception as error:  # A tool that fails costs only its candidates.
-                reasons.append(f"{name}: {error}")
-        raise UnsupportedError("; ".join(reasons) or "no backend has a quantiser")
+        quantise(graph, collector.samples, float_share, output)
 
-    def report(self) -> tuple[int, list[str]]:
-        """The peak memory so far, and the warnings."""
-        said = (str(one.message) for one in self._warnings or () if issubclass(one.category, AccuracyWarning))
-        return self._peak[0], list(dict.fromkeys(said))
+    def peak_memory_bytes(self) -> int:
+        return self._peak[0]
+
+    def accuracy_warnings(self) -> list[str]:
+        """Return the distinct accuracy warnings so far."""
+        caught = self._warnings or []
+        return list(dict.fromkeys(str(one.message) for one in caught if issubclass(one.category, AccuracyWarning)))
 
 
-def _delicate(graph: Graph, share: float) -> set[str]:
-    """Rounding costs most in the first layers, and from the last one on, where boxes and scores share a tensor."""
-    nodes = graph.model.graph.node
-    layers = [index for index, node in enumerate(nodes) if node.op_type in ("Conv", "Gemm", "MatMul")]
-    if len(layers) < 2:
-        raise UnsupportedError("it has too few layers to gain from int8")
-    return {node.output[0] for node in (*nodes[: layers[int(len(layers) * share)]], *nodes[layers[-1] :])}
+class CandidateProcess:
+    """Loads a deployment file in a new process, and keeps it loaded until `close`."""
 
-
-_here: list[Loaded] = []
-
-
-def _load(file: Path) -> None:
-    _here.append(Loaded(file))
-
-
-def _call(method: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
-    return method(_here[0], *arguments, **keywords)
-
-
-class Trial:
     def __init__(self, file: Path) -> None:
         self._pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
         with ExitStack() as stack:
             stack.callback(self.close)
-            self._pool.submit(_load, file).result()
+            self._pool.submit(_load_in_process, file).result()
             stack.pop_all()
 
-    def ask(
-        self, method: Callable[Concatenate[Loaded, Arguments], Result], *args: Arguments.args, **more: Arguments.kwargs
+    def call(
+        self,
+        method: Callable[Concatenate[LoadedCandidate, Arguments], Result],
+        *arguments: Arguments.args,
+        **keywords: Arguments.kwargs,
     ) -> Result:
-        result: Result = self._pool.submit(_call, method, *args, **more).result()
+        """Run a method of `LoadedCandidate` in the process, and return its result."""
+        result: Result = self._pool.submit(_call_in_process, method, *arguments, **keywords).result()
         return result
 
     def close(self) -> None:
         self._pool.shutdown(cancel_futures=True)
+
+
+_candidate_of_this_process: LoadedCandidate | None = None
+
+
+def _load_in_process(file: Path) -> None:
+    global _candidate_of_this_process
+    _candidate_of_this_process = LoadedCandidate(file)
+
+
+def _call_in_process(method: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+    return method(_candidate_of_this_process, *arguments, **keywords)

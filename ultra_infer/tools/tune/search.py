@@ -1,216 +1,212 @@
-"""What to try, one setting at a time, with the likeliest gains first. Each move starts from the best so far."""
+"""The search: one setting at a time, with the likeliest gains first. Each step starts from the best so far."""
 
 import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from ultra_infer.base.machine import usable_cores
 from ultra_infer.base.progress import progress
-from ultra_infer.contract.option import FASTEST, FLOAT_PRECISIONS, RuntimeOption
-from ultra_infer.deploy.plan import Plan
-from ultra_infer.generation.images import VISION
-from ultra_infer.graph import float_precision, is_quantised
-from ultra_infer.media.image import can_be_reduced
-from ultra_infer.nn import DECODER
-from ultra_infer.runtime.selection import Candidate, candidates
-from ultra_infer.tools.tune.candidates import Choice, Engine
-from ultra_infer.tools.tune.comparison import FAILURES, MARGIN, Contest
-from ultra_infer.tools.tune.process import Loaded
+from ultra_infer.tasks.tuning import Switch
+from ultra_infer.tools.tune.candidates import Configuration
+from ultra_infer.tools.tune.comparison import CANDIDATE_FAILURES, MIN_SPEEDUP, OUT_OF_TIME, Comparison
+from ultra_infer.tools.tune.process import LoadedCandidate
+from ultra_infer.tools.tune.space import SearchSpace
 
-PICTURE_TASKS = ("classify", "detect", "segment")
-LEAST_TO_CALIBRATE = 8
-_SPARED = (0, 0.1, 0.25, 0.5)
+MIN_ITEMS_TO_CALIBRATE = 8
+
+_FLOAT_SHARES = (0, 0.1, 0.25, 0.5)
+"""How many of an int8 graph's first layers stay in floats, from the fastest to the most exact."""
 _BATCH_SIZES = (1, 2, 4, 8, 16, 32)
+_MISSES_IN_A_ROW = 2
+_NARROW_FLOATS = ("bf16", "fp16")
+_WEIGHT_PRECISIONS = ("int8", "int4")
 
 
-@dataclass(frozen=True)
-class Narrowing:
-    """What the user's flags fix."""
+class Search:
+    """Proposes candidates to a comparison that has run its reference."""
 
-    backend: str | None = None
-    precision: str | None = None
-    threads: int | None = None
+    def __init__(
+        self, space: SearchSpace, comparison: Comparison, calibration_items: Sequence[Any], scratch: Path
+    ) -> None:
+        self._space = space
+        self._fixed = space.fixed
+        self._comparison = comparison
+        self._reference = comparison.best
+        self._calibration_items = calibration_items
+        self._scratch = scratch
 
+        # A decoder steps through its State, where the profile cannot see it. It is taken to be the main cost.
+        measured = comparison.profile.time_shares
+        shares = {role: measured.get(role, 1.0 if space.is_decoder(role) else 0.0) for role in space.options}
+        self._roles = sorted(shares, key=shares.__getitem__, reverse=True)
+        self._slow_roles = [role for role in self._roles if shares[role] > MIN_SPEEDUP - 1 or len(shares) == 1]
 
-class Space:
-    """A deployment's graphs, and how each could run here."""
-
-    def __init__(self, plan: Plan, fixed: Narrowing) -> None:
-        self.plan, self.fixed = plan, replace(fixed, backend=None) if fixed.backend == FASTEST else fixed
-        self.options = {role: option.snapshot() for role, option in plan.graphs.items()}
-        self.decoder = next((role for role in plan.graphs if role != VISION), None) if plan.task == "generate" else None
-
-    def backends(self, role: str, named: str | None = None) -> list[Candidate]:
-        """A file's own backend is one rival among the others, unless it is one that runs only when named."""
-        option = self.options[role]
-        named = named or (option.backend if candidates(option)[0].support.rank is None else None)
-        return candidates(replace(option, backend=named))
-
-    def reference(self, items: Sequence[Any]) -> Choice:
-        engines = {}
-        for role, option in self.options.items():
-            first = self.backends(role, self.fixed.backend)[0]
-            first = first if first.support.rank is None else self.backends(role)[0]
-            precision = "fp32" if self.stored(role) == "fp32" and "fp32" in first.support.precisions else None
-            engines[role] = Engine(first.name, precision, self.fixed.threads or option.threads)
-        reduces = self.plan.task in PICTURE_TASKS and any(map(can_be_reduced, items))
-        return Choice(engines, options={"reduce_jpeg": False} if reduces else {})
-
-    def allows(self, choice: Choice) -> bool:
-        return all(
-            self.fixed.backend in (None, engine.backend) and self.fixed.precision in (None, engine.precision)
-            for engine in choice.engines.values()
-        )
-
-    def stored(self, role: str) -> str | None:
-        """A checkpoint's decoder can be built in any precision."""
-        option: RuntimeOption = replace(self.options[role])
-        if role == DECODER and self.plan.built:
-            return "fp32"
-        if option.model_format != ".onnx":
-            return None
-        return "int8" if is_quantised(option.graph()) else float_precision(option.graph())
-
-    def can_calibrate(self, role: str) -> bool:
-        return role != self.decoder and self.stored(role) == "fp32" and self.fixed.precision in (None, "int8")
-
-
-class Moves:
-    def __init__(self, space: Space, contest: Contest, calibrating: Sequence[Any], scratch: Path) -> None:
-        self._space, self._contest, self._calibrating, self._scratch = space, contest, calibrating, scratch
-        self._reference, self._fixed, self._task = contest.best, space.fixed, space.plan.task
-        shares = {role: contest.survey.shares.get(role, float(role == space.decoder)) for role in space.options}
-        self._roles = sorted(shares, key=lambda role: -shares[role])
-        self._worth_it = [role for role in self._roles if shares[role] > MARGIN - 1 or len(shares) == 1]
-
-    def run(self, throughput: bool) -> None:
-        contest, fixed = self._contest, self._fixed
-        if not self._space.allows(contest.best) and not any(map(contest.challenge, self._as_fixed())):
+    def run(self, switches: Sequence[Switch], throughput: bool) -> None:
+        """Try everything that is worth it, until the time runs out."""
+        if not self._reach_fixed_settings():
             return
         for role in self._roles:
-            if role not in self._worth_it:
-                contest.skip(f"{role}: others", "this graph takes too little of the time")
-        for role in self._worth_it:
-            for backend, precision in self._engines(role):
-                contest.challenge(contest.best.with_engine(role, backend=backend, precision=precision))
-        if "reduce_jpeg" in contest.best.options:
-            self._option("reduce_jpeg")
-        if self._task == "ocr" or (throughput and self._task in (*PICTURE_TASKS, "embed", "generate")):
-            self._batch_sizes()
-        for role in self._worth_it:
-            if not fixed.precision and self._space.can_calibrate(role):
-                self._int8(role)
-        if self._task == "generate" and not throughput and "speculate" not in self._space.plan.settings.options:
-            self._option("speculate")
-        self._static_shapes(throughput)
-        for role in () if fixed.threads else self._worth_it:
-            self._threads(role)
+            if role not in self._slow_roles:
+                self._comparison.skip(f"{role}: others", "this graph takes too little of the time")
 
-    def _as_fixed(self) -> Iterator[Choice]:
-        """The search starts from a candidate that has what the flags ask for in every graph."""
-        wanted = self._fixed.precision
-        ranks = range(max(len(self._space.backends(role, self._fixed.backend)) for role in self._roles))
-        calibrates = [role for role in self._roles if wanted == "int8" and self._space.can_calibrate(role)]
-        for spared, rank in itertools.product(_SPARED if calibrates else [0], ranks):
-            choice = self._reference
-            for role in self._roles:
-                backends = self._space.backends(role, self._fixed.backend)
-                choice = choice.with_engine(role, backend=backends[min(rank, len(backends) - 1)].name)
-                if role in calibrates:
-                    if (path := self._calibrate(role, spared)) is None:
+        for role in self._slow_roles:
+            self._try_backends_and_precisions(role)
+        self._try_switches([switch for switch in switches if switch.lossy])
+        batching = self._space.tuning.batch_size
+        if batching == "inner" or (batching == "items" and throughput):
+            self._try_batch_sizes()
+        for role in self._slow_roles:
+            self._try_int8(role)
+        self._try_switches([switch for switch in switches if not switch.lossy])
+        for role in self._slow_roles:
+            self._try_static_shapes(role, throughput)
+        for role in self._slow_roles:
+            self._try_fewer_threads(role)
+
+    def _try(self, role: str, **changes: Any) -> bool:
+        """Try the best configuration so far with one graph changed. Return whether that is the new best."""
+        return self._comparison.try_candidate(self._comparison.best.with_graph(role, **changes))
+
+    def _reach_fixed_settings(self) -> bool:
+        """Find a first candidate that has what the flags ask for in every graph. Return False if none passes."""
+        if self._space.allows(self._comparison.best):
+            return True
+        return any(self._comparison.try_candidate(candidate) for candidate in self._candidates_with_fixed_settings())
+
+    def _candidates_with_fixed_settings(self) -> Iterator[Configuration]:
+        precision = self._fixed.precision
+        backends = {role: self._space.backends(role) for role in self._roles}
+        ranks = range(max(map(len, backends.values())))
+        to_calibrate = [role for role in self._roles if precision == "int8" and self._space.can_calibrate(role)]
+
+        for float_share, rank in itertools.product(_FLOAT_SHARES if to_calibrate else [0], ranks):
+            candidate = self._reference
+            for role, role_backends in backends.items():
+                backend = role_backends[min(rank, len(role_backends) - 1)]
+                candidate = candidate.with_graph(role, backend=backend.name)
+                if precision:
+                    candidate = candidate.with_graph(role, precision=precision)
+                if role in to_calibrate:
+                    path = self._calibrate(role, float_share)
+                    if path is None:
                         return
-                    choice = choice.with_engine(role, calibrated=path, spared=spared)
-                choice = choice.with_engine(role, precision=wanted or choice.engines[role].precision)
-            yield choice
+                    candidate = candidate.with_graph(role, calibrated=path, float_share=float_share)
+            yield candidate
 
-    def _engines(self, role: str) -> Iterator[tuple[str, str | None]]:
-        now, stored = self._contest.best.engines[role].precision, self._space.stored(role)
-        backends = self._space.backends(role, self._fixed.backend)
-        others = ("int8", "int4") if role == self._space.decoder and stored == "fp32" else FLOAT_PRECISIONS[:0:-1]
-        for precision in [now] if self._fixed.precision else dict.fromkeys([*others, now]):
-            for one in backends:
-                if precision in (None, *one.support.precisions):
-                    yield one.name, precision
+    def _try_backends_and_precisions(self, role: str) -> None:
+        current = self._comparison.best.graphs[role].precision
+        if self._fixed.precision:
+            precisions = [current]
+        elif self._space.is_decoder(role) and self._space.stored_precision(role) == "fp32":
+            precisions = [*_WEIGHT_PRECISIONS, current]
+        else:
+            precisions = [*_NARROW_FLOATS, current]
 
-    def _int8(self, role: str) -> None:
-        """While the error is what stops it, ever more of the first layers stay in floats. Those may run in bf16."""
-        contest = self._contest
-        backends = self._space.backends(role, self._fixed.backend)
-        backends.sort(key=lambda one: one.name != contest.best.engines[role].backend)
-        engines = [
-            {"backend": one.name, "precision": precision}
-            for one in backends
-            for precision in ("int8", "bf16")
-            if {"int8", precision} <= set(one.support.precisions)
-        ]
-        for spared in _SPARED if engines else ():
-            if (path := self._calibrate(role, spared)) is None:
-                return
-            for engine in engines:
-                before = contest.speedup
-                contest.challenge(contest.best.with_engine(role, calibrated=path, spared=spared, **engine))
-                if ((row := contest.rows[-1]).error or 0) > contest.gate.limit:
-                    break
-            if (row.error or 0) <= contest.gate.limit or (row.speedup or 0) < before * MARGIN:
-                return
+        for precision, backend in itertools.product(dict.fromkeys(precisions), self._space.backends(role)):
+            if precision is None or precision in backend.support.precisions:
+                self._try(role, backend=backend.name, precision=precision)
 
-    def _calibrate(self, role: str, spared: float) -> Path | None:
-        contest, path = self._contest, self._scratch / f"{self._roles.index(role)}-{spared}.onnx"
-        name, model = f"{role}: " * (len(self._roles) > 1) + "int8", Path(str(self._space.options[role].model))
-        if not self._calibrating:
-            contest.skip(name, f"calibrating needs at least {LEAST_TO_CALIBRATE} inputs")
-        elif not contest.has_time:
-            contest.skip(name, "out of time")
-        elif not path.exists():
-            try:
-                with progress(f"Calibrating {name}"), closing(contest.open(self._reference)) as trial:
-                    trial.ask(Loaded.calibrate, role, model, self._calibrating, spared, path)
-            except FAILURES as error:
-                contest.skip(name, error)
-                return None
-        return path if path.exists() else None
+    def _try_switches(self, switches: Sequence[Switch]) -> None:
+        for switch in switches:
+            self._comparison.try_candidate(self._comparison.best.with_switch_on(switch))
 
-    def _option(self, name: str) -> None:
-        self._contest.challenge(replace(self._contest.best, options={**self._contest.best.options, name: True}))
-
-    def _batch_sizes(self) -> None:
-        """Down from the present size for as long as that gains, or else up."""
-        contest, now = self._contest, self._contest.survey.batch_size
-        for sizes in ([size for size in _BATCH_SIZES[::-1] if size < now], [n for n in _BATCH_SIZES if n > now]):
+    def _try_batch_sizes(self) -> None:
+        """Go down from the present size for as long as that gains. If it does not, go up."""
+        current = self._comparison.profile.batch_size
+        smaller = [size for size in reversed(_BATCH_SIZES) if size < current]
+        larger = [size for size in _BATCH_SIZES if size > current]
+        for sizes in (smaller, larger):
             misses = 0
             for size in sizes:
-                misses = 0 if contest.challenge(replace(contest.best, batch_size=size)) else misses + 1
-                if misses == 2:
+                has_won = self._comparison.try_candidate(replace(self._comparison.best, batch_size=size))
+                misses = 0 if has_won else misses + 1
+                if misses == _MISSES_IN_A_ROW:
                     break
-            if contest.best.batch_size:
+            if self._comparison.best.batch_size:
                 return
 
-    def _static_shapes(self, throughput: bool) -> None:
-        """Only where they turn away no input that the deployment takes now, or the user's arrays all have one shape."""
-        contest, survey = self._contest, self._contest.survey
-        for role in self._worth_it:
-            option, shapes = replace(self._space.options[role]), survey.shapes.get(role, {})
-            if option.shapes or option.model_format != ".onnx" or all(info.is_static for info in option.graph().inputs):
-                continue
-            if self._task in PICTURE_TASKS and survey.same_size and shapes and len(self._roles) == 1:
-                rows = (contest.best.batch_size or survey.batch_size) if throughput else 1
-                shapes = {name: (rows, *shape[1:]) for name, shape in shapes.items()}
-            elif self._task not in ("tensor", "chain") or not self._one_shape():
-                continue
-            contest.challenge(contest.best.with_engine(role, shapes=shapes))
+    def _try_int8(self, role: str) -> None:
+        """While only its error stops int8, keep ever more of the first layers in floats. Those may run in bf16."""
+        if self._fixed.precision or not self._space.can_calibrate(role):
+            return
+        variants = self._int8_variants(role)
+        if not variants:
+            return
 
-    def _one_shape(self) -> bool:
-        shapes = [
-            {name: array.shape for name, array in item.items()} for item in (*self._contest.items, *self._calibrating)
+        comparison = self._comparison
+        for float_share in _FLOAT_SHARES:
+            path = self._calibrate(role, float_share)
+            if path is None:
+                return
+            for backend, precision in variants:
+                speedup_to_beat = comparison.speedup * MIN_SPEEDUP
+                self._try(role, backend=backend, precision=precision, calibrated=path, float_share=float_share)
+                verdict = comparison.verdicts[-1]
+                is_too_inexact = (verdict.error or 0) > comparison.metric.limit
+                if is_too_inexact:
+                    break
+            if not is_too_inexact or (verdict.speedup or 0) < speedup_to_beat:
+                return
+
+    def _int8_variants(self, role: str) -> list[tuple[str, str]]:
+        """Return the backends and precisions that can run a calibrated graph, with the best backend so far first."""
+        best_backend = self._comparison.best.graphs[role].backend
+        backends = sorted(self._space.backends(role), key=lambda backend: backend.name != best_backend)
+        return [
+            (backend.name, precision)
+            for backend in backends
+            for precision in ("int8", "bf16")
+            if {"int8", precision} <= set(backend.support.precisions)
         ]
-        return all(one == shapes[0] for one in shapes)
 
-    def _threads(self, role: str) -> None:
-        """Halves them for as long as that gains."""
-        count = self._contest.best.engines[role].threads or usable_cores()
-        while self._space.options[role].device_kind == "cpu" and (count := count // 2):
-            if not self._contest.challenge(self._contest.best.with_engine(role, threads=count)):
-                return
+    def _calibrate(self, role: str, float_share: float) -> Path | None:
+        """Return an int8 graph for a role. If none can be made, record why and return None."""
+        path = self._scratch / f"{self._roles.index(role)}-{float_share}.onnx"
+        label = f"{role}: int8" if len(self._roles) > 1 else "int8"
+        if not self._calibration_items:
+            self._comparison.skip(label, f"calibrating needs at least {MIN_ITEMS_TO_CALIBRATE} inputs")
+            return None
+        if not self._comparison.has_time:
+            self._comparison.skip(label, OUT_OF_TIME)
+            return None
+        if path.exists():
+            return path
+
+        model = Path(str(self._space.options[role].model))
+        try:
+            with progress(f"Calibrating {label}"), closing(self._comparison.start_process(self._reference)) as process:
+                process.call(LoadedCandidate.calibrate, role, model, self._calibration_items, float_share, path)
+        except CANDIDATE_FAILURES as error:
+            self._comparison.skip(label, error)
+            return None
+        return path
+
+    def _try_static_shapes(self, role: str, throughput: bool) -> None:
+        """Fix the shapes where that turns away no input, or where all of the user's own arrays have one shape."""
+        option = replace(self._space.options[role])  # The copy keeps the parsed weights out of the option.
+        if option.shapes or option.model_format != ".onnx" or all(info.is_static for info in option.graph().inputs):
+            return
+
+        profile = self._comparison.profile
+        shapes = profile.constant_shapes.get(role, {})
+        if profile.has_fixed_input_size and shapes and len(self._roles) == 1:
+            rows = (self._comparison.best.batch_size or profile.batch_size) if throughput else 1
+            self._try(role, shapes={name: (rows, *shape[1:]) for name, shape in shapes.items()})
+        elif self._space.tuning.items_are_graph_inputs and self._items_have_one_shape():
+            self._try(role, shapes=shapes)
+
+    def _items_have_one_shape(self) -> bool:
+        items = [*self._comparison.items, *self._calibration_items]
+        shapes = [{name: array.shape for name, array in item.items()} for item in items]
+        return shapes.count(shapes[0]) == len(shapes)
+
+    def _try_fewer_threads(self, role: str) -> None:
+        """Halve the threads for as long as that gains."""
+        if self._fixed.threads or self._space.options[role].device_kind != "cpu":
+            return
+        threads = (self._comparison.best.graphs[role].threads or usable_cores()) // 2
+        while threads and self._try(role, threads=threads):
+            threads //= 2

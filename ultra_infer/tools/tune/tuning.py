@@ -9,28 +9,37 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from ultra_infer.base.errors import InputError
+from ultra_infer.base.errors import ConfigError, InputError
 from ultra_infer.base.files import replacing
-from ultra_infer.deploy.description import describe
-from ultra_infer.deploy.plan import make_plan
+from ultra_infer.deploy.deployment import Deployment
+from ultra_infer.deploy.description import Description, describe
+from ultra_infer.deploy.resolving import resolve
+from ultra_infer.deploy.writing import write_yaml
 from ultra_infer.ir.graph import Graph
-from ultra_infer.tools.export import write_yaml
-from ultra_infer.tools.tune.accuracy import GATES
-from ultra_infer.tools.tune.candidates import Choice, Template, relative_to
-from ultra_infer.tools.tune.comparison import Contest, Row
-from ultra_infer.tools.tune.search import LEAST_TO_CALIBRATE, Moves, Narrowing, Space
+from ultra_infer.sources.locating import YAML_SUFFIXES
+from ultra_infer.tasks.items import Item
+from ultra_infer.tasks.registry import TaskType
+from ultra_infer.tools.tune.candidates import Configuration
+from ultra_infer.tools.tune.comparison import OUT_OF_TIME, Comparison, Verdict
+from ultra_infer.tools.tune.rendering import SEARCHED_KEYS, relative_to, render
+from ultra_infer.tools.tune.search import MIN_ITEMS_TO_CALIBRATE, Search
+from ultra_infer.tools.tune.space import FixedSettings, SearchSpace
 
-_MOST_TO_CALIBRATE = 32
+_MAX_ITEMS_TO_CALIBRATE = 32
+_LONGEST_ROLE_IN_A_NAME = 50
 
 
 @dataclass(frozen=True)
-class Tuning:
+class TuningReport:
+    """What `tune` has found. Its fields are the keys of --json."""
+
     gate: str
+    """What the error measures."""
     max_error: float
     judged_on: int
     calibrated_on: int
-    candidates: list[Row]
-    chosen: Row | None
+    candidates: list[Verdict]
+    chosen: Verdict | None
     """None if nothing that the flags allow has passed the gate. No file is written then."""
     notes: list[str]
 
@@ -38,66 +47,102 @@ class Tuning:
 def tune(
     source: str,
     overrides: Mapping[str, Any],
-    read_items: Callable[[str], Sequence[tuple[str, Any]]],
+    read_items: Callable[[TaskType], Sequence[Item]],
     output: Path,
     throughput: bool,
     seconds: float,
     max_error: float | None,
-) -> Tuning:
-    """An override of backend, precision or threads narrows the search. `read_items` gets the task's name."""
-    given = describe(source, overrides).settings
-    fixed = Narrowing(**{key: getattr(given, key) for key in ("backend", "precision", "threads") if key in overrides})
+) -> TuningReport:
+    """Search for about `seconds`, and write the best deployment to `output`.
+
+    An override of backend, precision or threads narrows the search. `read_items` is called once the task is known.
+    """
+    settings = describe(source, overrides).settings
+    fixed = FixedSettings(**{key: getattr(settings, key) for key in SEARCHED_KEYS if key in overrides})
     description = describe(source, {key: value for key, value in overrides.items() if key != "precision"})
-    (template := Template(description)).check_output(output, description)
-    space = Space(make_plan(description), fixed)
-    if not (items := list(read_items(space.plan.task))):
-        raise InputError("tune needs inputs like those that the model will get")
-    random.Random(0).shuffle(items)
-    quantises = len(items) >= LEAST_TO_CALIBRATE and any(map(space.can_calibrate, space.options))
-    apart = min(len(items) // 4, _MOST_TO_CALIBRATE) if quantises else 0
-    gate = GATES[space.plan.task]
-    gate = gate if max_error is None else replace(gate, limit=max_error)
+    _check_output(output, description)
+
+    deployment = resolve(description)
+    space = SearchSpace(deployment, fixed)
+    calibration_items, judging_items = _split_items(read_items(deployment.task), space)
+    switches = space.tuning.switches([item.value for item in judging_items], throughput, deployment.options)
+    metric = space.tuning.metric if max_error is None else replace(space.tuning.metric, limit=max_error)
+
+    # The scratch folder lies beside the output, so that an output which cannot be saved fails now.
     output.parent.mkdir(parents=True, exist_ok=True)
-    with (
-        tempfile.TemporaryDirectory(
-            prefix=".tune-", dir=output.parent
-        ) as name,  # It fails now if nothing can be saved.
-        closing(
-            Contest(template, space.plan.task, gate, throughput, scratch := Path(name).absolute(), seconds)
-        ) as contest,
-    ):
-        reference = space.reference([item for _, item in items[apart:]])
-        contest.begin(reference, items[apart:], space.allows(reference))
-        Moves(space, contest, [item for _, item in items[:apart]], scratch).run(throughput)
-        if contest.winner is not None:
-            _write(template, contest.best, output)
-    chosen = None if contest.winner is None else contest.rows[contest.winner]
-    notes = _notes(space, contest, len(items) - apart) + (chosen.warnings if chosen else [])
-    return Tuning(gate.what, gate.limit, len(contest.items), apart, contest.rows, chosen, notes)
+    with tempfile.TemporaryDirectory(prefix=".tune-", dir=output.parent) as scratch_name:
+        scratch = Path(scratch_name).absolute()
+        with closing(Comparison(deployment, metric, throughput, scratch, seconds)) as comparison:
+            reference = space.reference(switches)
+            comparison.run_reference(reference, judging_items, space.allows(reference))
+            Search(space, comparison, [item.value for item in calibration_items], scratch).run(switches, throughput)
+        if comparison.winner is not None:
+            _write(deployment, comparison.best, output)
+
+    chosen = None if comparison.winner is None else comparison.verdicts[comparison.winner]
+    return TuningReport(
+        gate=metric.description,
+        max_error=metric.limit,
+        judged_on=len(comparison.items),
+        calibrated_on=len(calibration_items),
+        candidates=comparison.verdicts,
+        chosen=chosen,
+        notes=_notes(space, comparison, len(judging_items)) + (chosen.warnings if chosen else []),
+    )
 
 
-def _write(template: Template, choice: Choice, output: Path) -> None:
-    """A calibrated graph's name has its digest, so that the file from an earlier run keeps its own until the end."""
-    for role, engine in choice.engines.items():
-        if engine.calibrated:
-            graph = Graph.load(engine.calibrated)
-            name = f"{output.stem}.{re.sub(r'[^a-z0-9_.-]', '_', role.lower())[:50]}.int8-{graph.digest[:8]}.onnx"
-            choice = choice.with_engine(role, calibrated=graph.save(output.with_name(name)).path)
+def _check_output(output: Path, description: Description) -> None:
+    if output.suffix.lower() not in YAML_SUFFIXES or output.is_dir():
+        raise ConfigError(f"--output is a deployment file, such as tuned.yaml; got {output}")
+    source = description.origin.file
+    if source and output.resolve() == source.resolve():
+        raise ConfigError(f"--output would overwrite {output}, which the reference comes from. Choose another name.")
+
+
+def _split_items(items: Sequence[Item], space: SearchSpace) -> tuple[list[Item], list[Item]]:
+    """Shuffle the inputs, and return those that calibrate and those that judge."""
+    if not items:
+        raise InputError("tune needs inputs like those that the model will get")
+    shuffled = list(items)
+    random.Random(0).shuffle(shuffled)
+
+    count = 0
+    if len(items) >= MIN_ITEMS_TO_CALIBRATE and any(map(space.can_calibrate, space.options)):
+        count = min(len(items) // 4, _MAX_ITEMS_TO_CALIBRATE)
+    return shuffled[:count], shuffled[count:]
+
+
+def _write(deployment: Deployment, best: Configuration, output: Path) -> None:
+    """Write the deployment file, and each calibrated graph beside it.
+
+    A graph's name has its digest, so the file of an earlier run keeps its own graph until it is replaced.
+    """
+    for role, config in best.graphs.items():
+        if config.calibrated:
+            graph = Graph.load(config.calibrated)
+            safe_role = re.sub(r"[^a-z0-9_.-]", "_", role.lower())[:_LONGEST_ROLE_IN_A_NAME]
+            saved = graph.save(output.with_name(f"{output.stem}.{safe_role}.int8-{graph.digest[:8]}.onnx"))
+            best = best.with_graph(role, calibrated=saved.path)
     with replacing(output) as scratch:
-        write_yaml(scratch, template.values(choice, relative_to(output.parent)))
+        write_yaml(scratch, render(deployment, best, relative_to(output.parent)))
 
 
-def _notes(space: Space, contest: Contest, offered: int) -> list[str]:
-    gate, notes = contest.gate, []
-    if contest.units < gate.needed():
-        mend = "Raise --seconds, so that more are used." if len(contest.items) < offered else "Give more."
-        counts = f"they have {contest.units:.0f} {gate.unit}, and the gate needs {gate.needed()}"
+def _notes(space: SearchSpace, comparison: Comparison, items_offered: int) -> list[str]:
+    """Return what the user should know about how far the result can be trusted."""
+    notes = []
+    metric = comparison.metric
+    if comparison.units < metric.units_needed():
+        counts = f"they have {comparison.units:.0f} {metric.unit}, and the gate needs {metric.units_needed()}"
+        mend = "Raise --seconds, so that more are used." if len(comparison.items) < items_offered else "Give more."
         notes.append(f"too few inputs to judge: {counts}. {mend}")
-    if late := sum(row.verdict == "out of time" for row in contest.rows):
-        notes.append(f"the time ran out before {late} of the candidates. Raise --seconds.")
-    for role, engine in contest.best.engines.items():
-        if space.stored(role) == "int8":
+
+    untried = sum(row.verdict == OUT_OF_TIME for row in comparison.verdicts)
+    if untried:
+        notes.append(f"the time ran out before {untried} of the candidates. Raise --seconds.")
+
+    for role, config in comparison.best.graphs.items():
+        if space.stored_precision(role) == "int8":
             notes.append(f"{role} is quantised already, so the errors are against that and not against the original")
-        if engine.shapes and space.plan.task in ("tensor", "chain"):
+        if config.shapes and space.tuning.items_are_graph_inputs:
             notes.append(f"{role} now takes only the shapes of these inputs. Remove `shapes` to lift that.")
     return notes

@@ -1,0 +1,67 @@
+"""Importing the task and the steps that a deployment names, where the user has allowed that."""
+
+from pathlib import Path
+
+from ultra_infer.base.errors import ConfigError
+from ultra_infer.base.importing import Code, import_code, names_code
+from ultra_infer.base.settings import KeyPath
+from ultra_infer.deploy.description import Description
+from ultra_infer.deploy.step_schema import StepReference
+from ultra_infer.media.custom_steps import INSTALLED_STEPS, CustomStep
+from ultra_infer.media.steps import Step
+from ultra_infer.tasks.registry import TaskType, find_task
+
+
+def check_trust(description: Description) -> None:
+    """Refuse code that is named by a file which the user did not name, unless `trust_code` is set.
+
+    An installed plugin's name is always allowed, since the user installed it.
+    """
+    settings = description.settings
+    if settings.trust_code:
+        return
+
+    references: dict[KeyPath, object] = {("task",): settings.task}
+    for index, step in enumerate(settings.preprocess or ()):
+        if isinstance(step, StepReference):
+            references["preprocess", index] = step.code
+
+    for key, reference in references.items():
+        if names_code(reference) and not description.origin.trusts(*key):
+            with description.origin.blaming(*key):
+                raise ConfigError(
+                    f"this file came with the model, and it would run the Python code {reference}. "
+                    "Read that code, and then allow it with --trust-code, or trust_code=True."
+                )
+
+
+def import_task(description: Description) -> TaskType | None:
+    """Return the task that a deployment names, or None if it leaves that to its model."""
+    if description.settings.task is None:
+        return None
+    with description.origin.blaming("task"):
+        return find_task(description.settings.task, description.origin.base("task"))
+
+
+def import_steps(description: Description) -> list[Step | CustomStep] | None:
+    """Return a deployment's `preprocess`, with each custom step imported."""
+    if description.settings.preprocess is None:
+        return None
+
+    steps: list[Step | CustomStep] = []
+    for index, step in enumerate(description.settings.preprocess):
+        if isinstance(step, StepReference):
+            with description.origin.blaming("preprocess", index):
+                code = _import_step(step.code, description.origin.base("preprocess"))
+            steps.append(CustomStep(code, step.settings))
+        else:
+            steps.append(step)
+    return steps
+
+
+def _import_step(reference: object, base: Path) -> Code:
+    if not isinstance(reference, str):
+        return Code(reference, getattr(reference, "__name__", type(reference).__name__))
+    if names_code(reference):
+        return import_code(reference, base)
+    return Code(INSTALLED_STEPS.load(reference.lower()), reference.lower())

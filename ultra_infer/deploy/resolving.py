@@ -1,0 +1,222 @@
+"""The middle stages of loading: from a description to a deployment whose files are all there."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Self
+
+from ultra_infer.base.cache import Cache
+from ultra_infer.base.errors import ConfigError
+from ultra_infer.base.settings import SettingError
+from ultra_infer.deploy import nesting
+from ultra_infer.deploy.building import Model, build_model
+from ultra_infer.deploy.code import check_trust, import_steps, import_task
+from ultra_infer.deploy.deployment import Deployment
+from ultra_infer.deploy.description import Description
+from ultra_infer.deploy.graph_options import assign_roles, runtime_options
+from ultra_infer.deploy.schema import GraphSettings
+from ultra_infer.deploy.task_settings import options_with_full_paths, read_labels, with_text_options
+from ultra_infer.nn import DECODER
+from ultra_infer.runtime.signature import report_missing
+from ultra_infer.sources.folder import ModelFolder
+from ultra_infer.sources.locating import local_path, locate
+from ultra_infer.tasks.conventions import MAIN, ModelSettings
+from ultra_infer.tasks.registry import TaskType, find_task
+from ultra_infer.tasks.tensor import task_for_bare_graphs
+
+MAX_NESTING = 8
+"""How deep deployments may stand inside each other."""
+
+
+@dataclass(frozen=True)
+class _Context:
+    """What the resolving of a deployment passes on to those inside it."""
+
+    refresh: bool
+    parents: tuple[object, ...] = ()
+
+    def inside(self, description: Description) -> Self:
+        """Return the context for what stands inside a deployment. One that stands inside itself is refused."""
+        file = description.origin.file
+        identity = (file.resolve(), description.origin.section) if file else object()
+        if identity in self.parents:
+            raise ConfigError(f"{file} uses itself")
+        if len(self.parents) >= MAX_NESTING:
+            raise ConfigError(f"deployments stand inside each other deeper than the limit of {MAX_NESTING}")
+        return replace(self, parents=(*self.parents, identity))
+
+
+def resolve(description: Description, refresh: bool = False) -> Deployment:
+    """Import, download and build all that a deployment needs. With `refresh`, hub revisions are looked up again."""
+    return _resolve(description, _Context(refresh))
+
+
+def _resolve(description: Description, context: _Context) -> Deployment:
+    context = context.inside(description)
+    cache = Cache(rebuild=description.settings.rebuild)
+
+    # Check all that is quick to check, before anything is downloaded.
+    check_trust(description)
+    _report_missing_files(description)
+    named_task = import_task(description)
+    steps = import_steps(description)
+
+    # Locate the models, and build their graphs.
+    location = _locate(description, description.settings, (), cache, context)
+    if _stands_for_the_deployment(location, description):
+        assert isinstance(location, ModelFolder)
+        with description.origin.blaming("model"):
+            return _resolve(nesting.describe_in_place_of(location, description), context)
+    main = _build(description, location, named_task, (), cache, context)
+    by_role = _build_roles(description, cache, context)
+    files = assign_roles(description, main, by_role)
+
+    # Settle the task, and read the settings that depend on it.
+    task = named_task or main.task or _task_for(description, files)
+    description = with_text_options(description, task)
+    folders = _folders(description, task, files, main, by_role)
+    model_settings = main.settings or task.cls.conventions.model_settings(folders, cache)
+    with description.origin.blaming():
+        labels = read_labels(description, task.cls.conventions.strips_labels)
+
+    return Deployment(
+        description=description,
+        task=task,
+        graphs=runtime_options(description.settings, files, main, folders),
+        uses=_resolve_uses(description, context),
+        folder=folders.get(MAIN),
+        is_built=main.is_built,
+        labels=model_settings.labels if labels is None else labels,
+        preprocess=main.preprocess if steps is None else steps,
+        options=options_with_full_paths(description, task),
+        model_options=model_settings.options,
+    )
+
+
+def _report_missing_files(description: Description) -> None:
+    """Report several missing files together. One alone is reported where it is used, with its line."""
+    settings = description.settings
+    models: dict[tuple[str, ...], str | None] = {("model",): settings.model}
+    for role, graph in settings.graphs.items():
+        models["graphs", role, "model"] = graph.model
+
+    paths = [local_path(model, description.origin.base(*key)) for key, model in models.items() if model]
+    paths += [description.path(key) for key in ("labels", "host_tensors") if isinstance(getattr(settings, key), str)]
+    missing = dict.fromkeys(path for path in paths if path and not path.exists())
+    if len(missing) > 1:
+        report_missing(missing)
+
+
+def _locate(
+    description: Description, settings: GraphSettings, section: tuple[str, ...], cache: Cache, context: _Context
+) -> Path | ModelFolder | None:
+    """Find the `model` of the top level, or of the role that `section` leads to."""
+    if settings.model is None:
+        return None
+    key = (*section, "model")
+    with description.origin.blaming(*key):
+        return locate(settings.model, description.origin.base(*key), settings.revision, cache, context.refresh)
+
+
+def _stands_for_the_deployment(location: Path | ModelFolder | None, description: Description) -> bool:
+    if not isinstance(location, ModelFolder) or not nesting.has_deployment_file(location, description):
+        return False
+    with description.origin.blaming("model"):
+        return nesting.stands_for_the_deployment(location, description)
+
+
+def _build(
+    description: Description,
+    location: Path | ModelFolder | None,
+    named_task: TaskType | None,
+    section: tuple[str, ...],
+    cache: Cache,
+    context: _Context,
+) -> Model:
+    """Build the `model` of the top level, or of the role that `section` leads to."""
+    if location is None:
+        return Model({})
+    with description.origin.blaming(*section, "model"):
+        if isinstance(location, ModelFolder) and nesting.has_deployment_file(location, description):
+            inner = nesting.describe_model_folder(location, description, named_task)
+            return _as_model(_resolve(inner, context))
+        return build_model(location, named_task, _weight_precision(description, section), cache)
+
+
+def _build_roles(description: Description, cache: Cache, context: _Context) -> dict[str, Model]:
+    """Build each of `graphs` that has a `model` of its own."""
+    models = {}
+    for role, settings in description.settings.graphs.items():
+        location = _locate(description, settings, ("graphs", role), cache, context)
+        if location is not None:
+            models[role] = _build(description, location, import_task(description), ("graphs", role), cache, context)
+    return models
+
+
+def _weight_precision(description: Description, section: tuple[str, ...]) -> str | None:
+    """Return the precision to build a checkpoint in. Of a whole model, it is the decoder whose weights that changes."""
+    settings = description.settings
+    if section:
+        return settings.graphs[section[-1]].precision or settings.precision
+    decoder = settings.graphs.get(DECODER)
+    return (decoder.precision if decoder else None) or settings.precision
+
+
+def _as_model(inner: Deployment) -> Model:
+    """Return what a folder's own deployment lends to another that names the folder as its `model`."""
+    if not inner.graphs:
+        raise ConfigError(f"{inner.description.name} is a pipeline, so it cannot be one graph. Name it under `uses`.")
+    return Model(
+        graph_files={role: Path(str(option.model)) for role, option in inner.graphs.items()},
+        folder=inner.folder,
+        task=inner.task,
+        precision_is_of_weights=inner.decoder_role is not None,
+        settings=ModelSettings(inner.labels, {**inner.model_options, **inner.options}),
+        preprocess=inner.preprocess,
+    )
+
+
+def _task_for(description: Description, files: Mapping[str, Path]) -> TaskType:
+    """Return the task of a deployment that names none, and whose model no task recognises."""
+    if description.settings.uses:
+        with description.origin.blaming():
+            raise SettingError(("uses",), "only a pipeline uses other deployments. Name it as `task: file.py:Class`.")
+    return find_task(task_for_bare_graphs(files), Path())
+
+
+def _folders(
+    description: Description, task: TaskType, files: Mapping[str, Path], main: Model, by_role: Mapping[str, Model]
+) -> dict[str, ModelFolder]:
+    """Return the folder of each role that has one. That of the role `model` is also the deployment's."""
+    folders = {role: model.folder for role, model in by_role.items() if model.folder}
+    main_folder = main.folder or folders.get(MAIN) or _folder_beside(description, task, files)
+    if main_folder:
+        folders[MAIN] = main_folder
+    return folders
+
+
+def _folder_beside(description: Description, task: TaskType, files: Mapping[str, Path]) -> ModelFolder | None:
+    """Find the configs of graphs that were named one by one: beside the deploy.yaml, or near the first graph."""
+    if not files:
+        return None
+    if description.home and not description.settings.model:
+        return ModelFolder(description.home)
+
+    marker = task.cls.conventions.folder_marker
+    if marker is None:
+        return None
+    first_graph = next(iter(files.values()))
+    for parent in first_graph.parents[:2]:  # Optimum puts its graphs one folder below the configs.
+        if (parent / marker).is_file():
+            return ModelFolder(parent)
+    return None
+
+
+def _resolve_uses(description: Description, context: _Context) -> dict[str, Deployment]:
+    # All are described first, so that a slip in the last is reported before the first is downloaded.
+    descriptions = {name: nesting.describe_use(description, name) for name in description.settings.uses}
+    uses = {}
+    for name, use in descriptions.items():
+        with nesting.blaming_use(description, name, use):
+            uses[name] = _resolve(use, context)
+    return uses

@@ -1,0 +1,64 @@
+"""The settings whose meaning depends on the task: its labels, and its options that hold text or paths."""
+
+from pathlib import Path
+from typing import Any
+
+from ultra_infer.base.settings import KeyPath, SettingError
+from ultra_infer.base.yaml_file import Document
+from ultra_infer.deploy.description import Description
+from ultra_infer.tasks.options import path_fields, text_fields
+from ultra_infer.tasks.registry import TaskType
+
+MAX_LABEL_BYTES = 2**24
+
+
+def read_labels(description: Description, strip: bool) -> list[str] | None:
+    """Return the labels that a deployment lists, or those in the file that it names. Empty lines are not labels."""
+    if not isinstance(description.settings.labels, str):
+        return description.settings.labels
+
+    path = description.path("labels")
+    try:
+        if path.stat().st_size > MAX_LABEL_BYTES:
+            raise SettingError(("labels",), f"{path} is larger than the limit of {MAX_LABEL_BYTES:,} bytes")
+        lines = path.read_text(encoding="utf-8-sig").split("\n")
+    except OSError as error:
+        raise SettingError(("labels",), f"cannot read {path}: {error.strerror}") from error
+    except UnicodeDecodeError as error:
+        raise SettingError(("labels",), f"{path} is not UTF-8 text. Save it as UTF-8.") from error
+
+    if strip:
+        lines = [line.strip() for line in lines]
+    return [line for line in lines if line]
+
+
+def with_text_options(description: Description, task: TaskType) -> Description:
+    """Give the options that hold text their spelling in the file back, so that `stop: 007` is not the number 7."""
+    origin = description.origin
+    options = dict(description.settings.options)
+    for name in text_fields(task.cls.Options):
+        if origin.document and options.get(name) is not None and origin.is_in_file(("options", name)):
+            options[name] = _as_spelt(options[name], (*origin.section, "options", name), origin.document)
+    if options == description.settings.options:
+        return description
+    return description.with_settings(options=options)
+
+
+def options_with_full_paths(description: Description, task: TaskType) -> dict[str, Any]:
+    """Return a deployment's options, with those that name a file made independent of the working folder."""
+    options = dict(description.settings.options)
+    for name in path_fields(task.cls.Options):
+        value = options.get(name)
+        if isinstance(value, str | Path) and value:
+            options[name] = str(description.origin.base("options", name) / Path(value).expanduser())
+        elif value == "":
+            options[name] = None
+    return options
+
+
+def _as_spelt(value: Any, key: KeyPath, document: Document) -> Any:
+    if isinstance(value, list):
+        return [_as_spelt(item, (*key, index), document) for index, item in enumerate(value)]
+    if isinstance(value, dict):
+        return {name: _as_spelt(item, (*key, name), document) for name, item in value.items()}
+    return document.spellings.get(key, value)

@@ -1,1 +1,0 @@
-"""For each task, a module of its name whose `build(plan)` makes it from a deployment."""

@@ -1,0 +1,205 @@
+"""`ModelTask`: a user's own pre- and post-processing around one graph."""
+
+import itertools
+from collections.abc import Generator, Hashable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ultra_infer.base.errors import ConfigError, InputError
+from ultra_infer.base.settings import SettingError
+from ultra_infer.base.user_code import UserCodeError, failing_the_item
+from ultra_infer.ir.tensor import Array, TensorInfo
+from ultra_infer.media.preprocess import Preprocessor
+from ultra_infer.runtime.inputs import sample_inputs
+from ultra_infer.tasks.batching import Tensors, read_ahead, row_count, row_layout, run_in_groups, run_stacked
+from ultra_infer.tasks.conventions import MAIN
+from ultra_infer.tasks.custom_task import CustomTask, needs_no_guard
+from ultra_infer.tasks.image_settings import find_labels, find_preprocessor
+from ultra_infer.tasks.plan import Plan
+from ultra_infer.tasks.task import ItemError
+
+DEFAULT_BATCH_SIZE = 8
+
+
+@dataclass(frozen=True)
+class _Prepared:
+    """A decoded item, and the inputs that `preprocess` has made of it."""
+
+    item: Any
+    feed: Tensors
+
+
+class ModelTask(CustomTask):
+    """A task around one graph. Set `takes`, and write `preprocess` and `postprocess`.
+
+    Batching, errors and closing come with it, and so does every command.
+    """
+
+    deployment_keys = ("options", "labels", "preprocess")
+
+    inputs: list[TensorInfo]
+    """What the model takes."""
+    outputs: list[TensorInfo]
+    """What the model gives."""
+
+    def __init__(self, plan: Plan) -> None:
+        super().__init__(plan)
+        self._graphs = plan.graphs
+        self._shapes = plan.shapes
+        self.labels = find_labels(plan)
+
+        signature = plan.graphs.signature(MAIN)
+        self.inputs = [info for info in signature.inputs if info.name not in plan.graphs.host_tensors]
+        self.outputs = list(signature.outputs)
+
+        self._has_own_preprocess = type(self).preprocess is not ModelTask.preprocess
+        self._image_steps = self._find_image_steps(plan)
+
+        self._min_rows, max_rows = self._row_limits()
+        self._stacks = all(_may_have_batch_axis(info, max_rows) for info in self.outputs)
+        batch_size = max(plan.batch_size or DEFAULT_BATCH_SIZE, self._min_rows)
+        self.batch_size = min(batch_size, max_rows or batch_size)
+        plan.graphs.load()
+
+    def preprocess(self, item: Any) -> Mapping[str, Array]:
+        """Return the model's inputs for one item, by name, each with a batch axis of length 1.
+
+        By default an image goes through the deployment's `preprocess` steps, and arrays go in as they are.
+        """
+        if self.takes == "arrays":
+            arrays: Tensors = item
+            return arrays
+        if self._image_steps is None or self._has_own_preprocess:
+            raise NotImplementedError("a task's own `preprocess` must make the model's inputs itself")
+        pixels, _ = self._image_steps(item)
+        return {self.inputs[0].name: pixels[None].astype(self.inputs[0].dtype, copy=False)}
+
+    def postprocess(self, outputs: dict[str, Array], item: Any) -> Any:
+        """Return one item's result from its outputs, which keep their batch axis. By default it is the outputs."""
+        return outputs
+
+    @needs_no_guard
+    def predict(self, item: Any, /) -> Any:
+        """Return the result for one item."""
+        prepared = self._prepare(self.decode_item(item))
+        return self._finish(self._run([prepared])[0], prepared)
+
+    def example(self) -> Any:
+        """Return a made-up item, for warming up and timing. Override it if the usual one does not suit the task."""
+        if self.takes == "arrays" and not self._has_own_preprocess:
+            return sample_inputs(self.inputs, self._shapes) or super().example()
+        return super().example()
+
+    def raw_outputs(self, item: Any, /) -> list[Array]:
+        prepared = self._prepare(self.decode_item(item))
+        return list(self._run([prepared])[0].values())
+
+    def _predict_all(self, items: Iterable[Any]) -> Generator[Any]:
+        if type(self).predict is not ModelTask.predict:  # A batch must give what that method gives.
+            yield from super()._predict_all(items)
+            return
+
+        decoded = read_ahead(self.decode_item, items, self.batch_size)
+        with self._graphs.loop(MAIN):
+            while batch := list(itertools.islice(decoded, self.batch_size)):
+                prepared = [_attempt(self._prepare, item) for item in batch]
+                outputs = run_in_groups(self._run, prepared, self._batch_key)
+                for item_outputs, item in zip(outputs, prepared, strict=True):
+                    yield _attempt(self._finish, item_outputs, item)
+
+    def _prepare(self, item: Any) -> _Prepared:
+        name = f"{type(self).__name__}.preprocess"
+        transformed = item
+        if self._image_steps and self._has_own_preprocess:
+            transformed = self._image_steps.transform(item)
+
+        with failing_the_item(name):
+            feed: object = self.preprocess(transformed)
+            if not isinstance(feed, Mapping):
+                names = ", ".join(info.name for info in self.inputs)
+                raise UserCodeError(f"{name} must return a dict with the arrays {names}, got {type(feed).__name__}")
+            # They wait for the rest of the batch, and user code may fill one buffer again for each item.
+            return _Prepared(item, {input_name: np.array(value) for input_name, value in feed.items()})
+
+    def _finish(self, outputs: Tensors, prepared: _Prepared) -> Any:
+        with failing_the_item(f"{type(self).__name__}.postprocess"):
+            return self.postprocess(dict(outputs), prepared.item)
+
+    def _batch_key(self, prepared: _Prepared) -> Hashable:
+        """Group items of one layout. A first axis that is longer than 1 may not be a batch axis, so those run alone."""
+        return row_layout(prepared.feed) if row_count(prepared.feed) == 1 else id(prepared)
+
+    def _run(self, group: list[_Prepared]) -> list[Tensors]:
+        """Return each item's outputs. A model with a fixed batch size gets the last item again as padding."""
+        feeds = [prepared.feed for prepared in group]
+        padded = feeds + [feeds[-1]] * (self._min_rows - len(feeds))
+        if self._stacks and len(padded) > 1 and row_count(feeds[0]) == 1:
+            outputs = run_stacked(self._run_graph, padded)
+            if outputs is not None:
+                return outputs[: len(feeds)]
+            self._stacks = False  # The outputs have no row for each item, so nothing says which values are whose.
+        return [self._run_graph(feed) for feed in feeds]
+
+    def _run_graph(self, feed: Tensors) -> Tensors:
+        try:
+            outputs = self._graphs.run(MAIN, feed)
+        except InputError as error:
+            if self._has_own_preprocess:
+                raise InputError(f"what {type(self).__name__}.preprocess returned does not fit: {error}") from None
+            raise
+        return {info.name: output for info, output in zip(self.outputs, outputs, strict=True)}
+
+    def _find_image_steps(self, plan: Plan) -> Preprocessor | None:
+        """Return the steps that make the model's input, or that come before the task's own `preprocess`."""
+        name = type(self).__name__
+        if self.takes != "image":
+            if plan.preprocess is not None:
+                raise SettingError(("preprocess",), f"these steps work on images, and {name} takes {self.takes}")
+            if not self._has_own_preprocess and self.takes != "arrays":
+                raise ConfigError(f"{name} must define preprocess(self, item), which returns the model's inputs")
+            return None
+
+        if not self._has_own_preprocess:
+            return find_preprocessor(plan)
+        if plan.preprocess is None:
+            return None
+        steps = Preprocessor(plan.preprocess)
+        if steps.makes_tensor:
+            raise SettingError(
+                ("preprocess",),
+                f"{name}.preprocess takes the image that these steps give, so they cannot normalize it or set its "
+                "layout. Remove those steps, or remove that method.",
+            )
+        return steps
+
+    def _row_limits(self) -> tuple[int, int | None]:
+        """Return the fewest and the most rows that the model takes in one run. None means that there is no most."""
+        min_rows = 1
+        limits = []
+        for info in self.inputs:
+            allowed = self._shapes.get(info.name)
+            if info.shape == ():
+                limits.append(1)
+            elif info.shape and info.shape[0] > 0:
+                min_rows = max(min_rows, info.shape[0])
+                limits.append(info.shape[0])
+            elif allowed and allowed.max:
+                min_rows = max(min_rows, allowed.min[0])
+                limits.append(max(allowed.max[0], 1))
+        return min_rows, min(limits, default=None)
+
+
+def _may_have_batch_axis(output: TensorInfo, max_rows: int | None) -> bool:
+    return output.shape is None or output.shape[:1] in ((-1,), (max_rows,))
+
+
+def _attempt(step: Any, value: Any, *arguments: Any) -> Any:
+    """Return `step(value, *arguments)`, or the error of an item that fails here or has failed before."""
+    if isinstance(value, Exception):
+        return value
+    try:
+        return step(value, *arguments)
+    except ItemError as error:
+        return error

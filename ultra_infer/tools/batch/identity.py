@@ -1,0 +1,53 @@
+"""What decides a job's results. An output file may only be continued by a job with the same identity.
+
+It is stored in OUTPUT.job, so its keys and their values are a file format. A key that is added later must be left
+out where it does not apply, or jobs from earlier releases could not be resumed.
+"""
+
+from typing import Any
+
+from ultra_infer.base.cache import Cache
+from ultra_infer.deploy.deployment import Deployment
+from ultra_infer.deploy.task_settings import read_labels
+from ultra_infer.sources import diffusers, huggingface, image_processor, paddlex
+
+_CONFIG_FILES = (
+    huggingface.CONFIG_FILE,
+    "generation_config.json",
+    image_processor.FILE,
+    paddlex.FILE,
+    huggingface.TOKENIZER_FILE,
+    "tokenizer_config.json",
+    "chat_template.jinja",
+    diffusers.SCHEDULER_FILE,
+)
+
+
+def job_identity(deployment: Deployment) -> dict[str, Any]:
+    """Return the identity. It leaves out where and how fast the job runs, so another backend may go on with it."""
+    settings = deployment.settings
+    names_labels_file = isinstance(settings.labels, str)
+    identity = {
+        "task": deployment.task.name,
+        "model": _model_digests(deployment),
+        "precision": {role: option.precision for role, option in deployment.graphs.items() if option.precision},
+        "configuration": settings.model_dump(mode="json", include={"options", "preprocess"}, exclude_unset=True),
+        "list of labels": read_labels(deployment.description, strip=True) if names_labels_file else deployment.labels,
+    }
+
+    source_files = [file for code in deployment.code() for file in code.source_files()]
+    if source_files:
+        identity["version of the code"] = sorted({Cache().digest(file) for file in source_files})
+    if deployment.uses:
+        identity["deployment under `uses`"] = {name: job_identity(use) for name, use in deployment.uses.items()}
+    return identity
+
+
+def _model_digests(deployment: Deployment) -> dict[str, Any]:
+    digests = {role: option.cache_key()["model"] for role, option in deployment.graphs.items()}
+    folder = deployment.folder
+    if folder:
+        digests |= {name: folder.digest(name) for name in _CONFIG_FILES if name in folder}
+    if deployment.settings.host_tensors:
+        digests["host_tensors"] = Cache().digest(deployment.description.path("host_tensors"))
+    return digests
