@@ -6,37 +6,37 @@ import pytest
 
 import support
 import ultra_infer as ui
-from ultra_infer.conformance.operators.cases import Case, load_cases
-from ultra_infer.conformance.operators.judging import judge
-from ultra_infer.conformance.worker import CrashError, Worker
+from ultra_infer.conformance.isolated_process import CrashError, IsolatedProcess
+from ultra_infer.conformance.operators.cases import OperatorCase, load_cases
+from ultra_infer.conformance.operators.verdict import run_case
 from ultra_infer.graph import SATURATION, lacks_vnni, nodes_of
 from ultra_infer_openvino import OpenVinoBackend
 from ultra_infer_ort import OrtBackend
 
 
-def own(text, x, expected, opset=17):
-    return Case("own", "", support.model(text, opset).SerializeToString(), {"x": x}, [expected], rtol=0)
+def witness_from(text, x, expected, opset=17):
+    return OperatorCase("witness", "", support.model(text, opset).SerializeToString(), {"x": x}, [expected], rtol=0)
 
 
 def with_constant(operator, value, x, expected, kind="int64"):
     text = f"g ({kind}[1] x) => ({kind}[1] y) {{ c = Constant<value = {kind}[1] {{{value}}}>() y = {operator}(x, c) }}"
-    return own(text, np.array([x], kind), np.array([expected], kind))
+    return witness_from(text, np.array([x], kind), np.array([expected], kind))
 
 
 WITNESSES = {
-    "on an x86 CPU without VNNI": own(
+    "on an x86 CPU without VNNI": witness_from(
         "g (uint8[1, 2] x) => (uint8[1, 1] y) <int8[2, 1] w = {127, 127}, float s = {1}, float t = {500}, "
         "uint8 z = {0}, int8 n = {0}> { y = QLinearMatMul(x, s, z, w, s, n, t, z) }",
         np.uint8([[250, 250]]),
         np.uint8([[127]]),
     ),
-    "it reads a stored empty": own(
+    "it reads a stored empty": witness_from(
         "g (int64[1] x) => (int64[?] y) { e = Constant<value = int64[0] {}>() "
         "s = Shape(e)  y = Concat<axis = 0>(s, x) }",
         np.int64([5]),
         np.int64([0, 5]),
     ),
-    "it wraps around a float": own(
+    "it wraps around a float": witness_from(
         "g (float[2] x) => (int4[2] y) { y = Cast<to = 22>(x) }", np.float32([9, 1]), np.array([0, 1], "int4"), 25
     ),
     "its attention scores": "attention_4d_with_past_and_present_qk_matmul_bias_3d_mask_causal",
@@ -49,7 +49,7 @@ WITNESSES = {
     "it adds integers in 32 bits": with_constant("Add", 2**31 - 2, 5, 2**31 + 3),
     "it computes this on integers as float32": with_constant("Mod", 2**24 + 1, -1, 2**24, "int32"),
     "it computes integers in 32 bits or as": with_constant("Mul", 2**20, 2**20, 2**40),
-    "it computes integers in 32 bits, and a float": own(
+    "it computes integers in 32 bits, and a float": witness_from(
         "g (float[1] x) => (int64[1] y) { y = Cast<to = 7>(x) }", np.float32([2**40]), np.int64([2**40])
     ),
     "its short integers saturate": with_constant("Add", 100, 200, 44, "uint8"),
@@ -60,7 +60,9 @@ WITNESSES = {
     "it ignores round_mode": "cast_e8m0_FLOAT_to_FLOAT8E8M0",
     "it adds the zero point": "quantizelinear_uint16",
     "it rounds ties the other way": "dynamicquantizelinear",
-    "it takes NaN": own("g (float[1] x) => (bool[1] y) { y = Greater(x, x) }", np.float32([np.nan]), np.bool_([False])),
+    "it takes NaN": witness_from(
+        "g (float[1] x) => (bool[1] y) { y = Greater(x, x) }", np.float32([np.nan]), np.bool_([False])
+    ),
     "it gives the largest float": "reduce_max_empty_set",
     "it ignores the window": "attention_local_window",
     "it misplaces the causal mask": "attention_4d_with_past_and_present_qk_matmul_bias_4d_mask_causal",
@@ -93,18 +95,18 @@ RULES = [
 def outcome():
     def of(case, backend, defects):
         try:
-            return worker.call(judge, case, ui.RuntimeOption(backend=backend, defects=defects)).outcome
+            return process.call(run_case, case, ui.RuntimeOption(backend=backend, defects=defects)).outcome
         except CrashError:
             return "crashed"
 
-    with Worker(60) as worker:
+    with IsolatedProcess(60) as process:
         yield of
 
 
 @pytest.mark.parametrize(("backend", "rule"), RULES)
 def test_a_rule_is_still_needed(backend, rule, outcome):
     (witness,) = (case for start, case in WITNESSES.items() if rule.reason.startswith(start))
-    case = witness if isinstance(witness, Case) else next(case for case in load_cases() if case.name == witness)
+    case = witness if isinstance(witness, OperatorCase) else next(case for case in load_cases() if case.name == witness)
     nodes = [
         n for n in nodes_of(ui.Graph.load(case.model)) if rule.operator == "*" or n.op_type in rule.operator.split()
     ]

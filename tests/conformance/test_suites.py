@@ -7,7 +7,7 @@ import pytest
 import support
 import ultra_infer as ui
 from ultra_infer.conformance import run_contract, run_operators
-from ultra_infer.conformance.worker import CrashError, Worker
+from ultra_infer.conformance.isolated_process import CrashError, IsolatedProcess
 
 
 @pytest.mark.parametrize(
@@ -57,8 +57,8 @@ def test_a_crash_is_one_result_and_the_rest_still_run():
 def test_a_hang_is_ended():
     import time
 
-    with Worker(0.5) as worker, pytest.raises(CrashError, match="no answer"):
-        worker.call(time.sleep, 600)
+    with IsolatedProcess(0.5) as process, pytest.raises(CrashError, match="no answer"):
+        process.call(time.sleep, 600)
 
 
 def test_the_command_fails_on_a_wrong_case_and_writes_json_and_junit(tmp_path):

@@ -1,4 +1,4 @@
-"""The suites that judge a backend or a model family."""
+"""This package holds the suites that test a backend (the contract, and ONNX's operator cases) or a model family."""
 
 from ultra_infer.conformance.contract import contract_tests, run_contract
 from ultra_infer.conformance.families import family_tests

@@ -1,4 +1,4 @@
-"""A suite's results in the forms that other programs read."""
+"""This module writes the results of suites in the forms that other programs read: JSON and JUnit XML."""
 
 import re
 from collections import Counter
@@ -13,29 +13,43 @@ OUTCOMES = {
     "contract": ("passed", "unsupported", "failed"),
     "operators": ("right", "warned", "refused", "wrong", "crashed"),
 }
-_NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
+"""The outcomes that each suite can have, in the order in which they are reported."""
+
+_ILLEGAL_IN_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 
 
 def counts(suite: str, results: Sequence[Result]) -> dict[str, int]:
-    found = Counter(result.outcome for result in results)
-    return {outcome: found[outcome] for outcome in OUTCOMES[suite]}
+    """Return the number of results with each of the suite's outcomes, zeros included."""
+    tally = Counter(result.outcome for result in results)
+    return {outcome: tally[outcome] for outcome in OUTCOMES[suite]}
 
 
 def as_json(suites: dict[str, list[Result]]) -> dict[str, Any]:
-    return {name: {"counts": counts(name, found), "cases": list(map(asdict, found))} for name, found in suites.items()}
+    """Return the counts and the cases of each suite, as plain values that can be written as JSON."""
+    return {
+        suite: {"counts": counts(suite, results), "cases": [asdict(result) for result in results]}
+        for suite, results in suites.items()
+    }
 
 
 def as_junit(suites: dict[str, list[Result]]) -> bytes:
-    """What is neither a pass nor a failure is skipped, with its outcome at the start of the message."""
+    """Return a JUnit XML document. A case that neither passed nor failed is reported as skipped."""
     root = ElementTree.Element("testsuites")
-    for name, results in suites.items():
-        suite = ElementTree.SubElement(root, "testsuite", name=name, tests=str(len(results)), errors="0")
-        for result in results:
-            place = {"classname": f"{name}.{result.group}", "name": result.case, "time": f"{result.seconds:.3f}"}
-            case = ElementTree.SubElement(suite, "testcase", place)
-            if result.outcome not in PASSES:
-                message = _NOT_XML.sub("?", f"{result.outcome}: {result.detail}")
-                ElementTree.SubElement(case, "failure" if result.outcome in FAILURES else "skipped", message=message)
-        for attribute, tag in (("failures", "failure"), ("skipped", "skipped")):
-            suite.set(attribute, str(len(suite.findall(f"*/{tag}"))))
+    for suite, results in suites.items():
+        element = ElementTree.SubElement(root, "testsuite", name=suite, tests=str(len(results)), errors="0")
+        element.extend([_junit_case(suite, result) for result in results])
+        element.set("failures", str(len(element.findall("testcase/failure"))))
+        element.set("skipped", str(len(element.findall("testcase/skipped"))))
     return bytes(ElementTree.tostring(root, "utf-8", xml_declaration=True))
+
+
+def _junit_case(suite: str, result: Result) -> ElementTree.Element:
+    """Return a <testcase>. JUnit has fewer outcomes than the suites do, so the real one starts the message."""
+    element = ElementTree.Element(
+        "testcase", classname=f"{suite}.{result.group}", name=result.case, time=f"{result.seconds:.3f}"
+    )
+    if result.outcome not in PASSES:
+        tag = "failure" if result.outcome in FAILURES else "skipped"
+        message = _ILLEGAL_IN_XML.sub("?", f"{result.outcome}: {result.detail}")
+        ElementTree.SubElement(element, tag, message=message)
+    return element

@@ -1,4 +1,4 @@
-"""What every backend must do, whatever its operators."""
+"""This suite tests the contract: what every backend must do, whichever operators it supports."""
 
 from ultra_infer.conformance.contract.suite import contract_tests, run_contract
 

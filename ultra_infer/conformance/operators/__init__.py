@@ -1,4 +1,4 @@
-"""ONNX's own operator cases, run through `Runtime` in processes that may crash."""
+"""This suite runs ONNX's own operator cases through `Runtime`, in child processes that are allowed to crash."""
 
 from ultra_infer.conformance.operators.suite import run_operators
 

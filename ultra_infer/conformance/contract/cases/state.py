@@ -1,0 +1,120 @@
+"""These cases test `new_state`: tensors that stay on the device from step to step, as a KV cache does."""
+
+import numpy as np
+
+from ultra_infer.base.errors import InferenceError, InputError
+from ultra_infer.conformance.contract.assertions import require, require_equal, require_error
+from ultra_infer.conformance.contract.backend_under_test import BackendUnderTest
+from ultra_infer.conformance.contract.registry import case
+from ultra_infer.conformance.contract.sample_models import (
+    exact_floats,
+)
+from ultra_infer.contract.state import State, StateSpec, StateTensor
+from ultra_infer.ir.tensor import Array
+
+# The model returns the sum of a sequence's values so far, each multiplied by its position.
+_WEIGHTED_SUM = """
+total (float[b, n, 2] x, int64[b, n] positions, float[b, t] mask, float[b, p, 2] past)
+    => (float[b, 2] y, float[b, t, 2] present) {
+    last = Constant<value_ints = [2]>()
+    along = Constant<value_ints = [1]>()
+    weights = Cast<to = 1>(positions)
+    column = Unsqueeze(weights, last)
+    new = Mul(x, column)
+    present = Concat<axis = 1>(past, new)
+    counts = Unsqueeze(mask, last)
+    masked = Mul(present, counts)
+    y = ReduceSum<keepdims = 0>(masked, along)
+}"""
+_WEIGHTED_SUM_SPEC = StateSpec((StateTensor("past", "present", 1),), "x", positions="positions", mask="mask")
+
+
+class _TrackedState:
+    """A backend's state for the weighted sum, beside a record in NumPy of what each slot should hold."""
+
+    def __init__(self, backend: BackendUnderTest, slot_count: int = 1) -> None:
+        self.state: State = backend.load(_WEIGHTED_SUM).new_state(_WEIGHTED_SUM_SPEC, slot_count)
+        self._sequences: list[Array] = [np.zeros((0, 2), np.float32) for _ in range(slot_count)]
+
+    def step_and_check(self, slots: list[int], x: Array, fault: str) -> None:
+        """Append a row of `x` to each slot, and require the right lengths and sums."""
+        (y,) = self.state.step({"x": x}, slots, ["y"])
+        expected_sums = []
+        for slot, new_values in zip(slots, x, strict=True):
+            sequence = np.concatenate([self._sequences[slot], new_values])
+            self._sequences[slot] = sequence
+            length = self.state.length(slot)
+            require(length == len(sequence), f"slot {slot} has the wrong length, {length}")
+            expected_sums.append(np.arange(len(sequence)) @ sequence)
+        require_equal(y, np.array(expected_sums, np.float32), fault)
+
+    def truncate(self, slot: int, length: int) -> None:
+        """Cut the slot to its first `length` positions, both in the state and in the record."""
+        self.state.truncate(slot, length)
+        self._sequences[slot] = self._sequences[slot][:length]
+
+
+@case()
+def steps_build_on_each_other(backend: BackendUnderTest) -> None:
+    """Each step sees all the earlier steps of its slot."""
+    tracked = _TrackedState(backend)
+    for seed, token_count in enumerate((3, 1, 1, 2)):
+        x = exact_floats(1, token_count, 2, seed=seed)
+        tracked.step_and_check([0], x, "the state forgets or garbles earlier steps")
+
+
+@case()
+def slots_do_not_disturb_each_other(backend: BackendUnderTest) -> None:
+    """Slots of different lengths can step alone or together, in any order."""
+    tracked = _TrackedState(backend, slot_count=3)
+    steps = [([0], 3), ([2], 1), ([2, 0], 1), ([1], 2), ([0, 1, 2], 1)]
+    for seed, (slots, token_count) in enumerate(steps):
+        x = exact_floats(len(slots), token_count, 2, seed=seed)
+        tracked.step_and_check(slots, x, "the state mixes up its slots")
+
+
+@case()
+def truncating_forgets_the_end(backend: BackendUnderTest) -> None:
+    """After `truncate`, a slot goes on as if the later positions had never been there."""
+    tracked = _TrackedState(backend)
+    nonzero_values = exact_floats(1, 4, 2) + 3
+    tracked.step_and_check([0], nonzero_values, "a wrong first step")
+    for length in (2, 0):
+        tracked.truncate(0, length)
+        tracked.step_and_check([0], exact_floats(1, 2, 2, seed=length), "the state keeps what was truncated")
+
+
+@case()
+def a_refused_step_changes_nothing(backend: BackendUnderTest) -> None:
+    """If one of a step's slots does not exist, the other slots do not advance either."""
+    tracked = _TrackedState(backend, slot_count=2)
+    tracked.step_and_check([0], exact_floats(1, 2, 2), "a wrong first step")
+    with require_error(InputError, "a step on a slot that does not exist"):
+        tracked.state.step({"x": exact_floats(2, 1, 2)}, [0, 2], ["y"])
+    tracked.step_and_check([0], exact_floats(1, 1, 2, seed=1), "a refused step changed the state")
+
+
+@case()
+def a_failed_step_never_gives_an_earlier_answer(backend: BackendUnderTest) -> None:
+    """A step that fails inside the engine raises an error, and leaves the slot as it was.
+
+    Only the engine can see that `x` and `z` differ in length. One thread is tried too, because an engine may take
+    another path for that.
+    """
+    text = """total (float[b, n] x, float[b, m] z, float[b, p] past) => (float[b, 1] y, float[b, t] present) {
+        along = Constant<value_ints = [1]>()
+        new = Add(x, z)
+        present = Concat<axis = 1>(past, new)
+        y = ReduceSum(present, along)
+    }"""
+    spec = StateSpec((StateTensor("past", "present", 1),), "x")
+    ones = np.ones((1, 3), np.float32)
+    for threads in (1, 2):
+        state = backend.load(text, threads=threads).new_state(spec)
+        state.step({"x": ones, "z": ones}, [0], ["y"])
+        with require_error((InferenceError, InputError), f"with threads={threads}, a step that must fail"):
+            state.step({"x": ones, "z": exact_floats(1, 2)}, [0], ["y"])
+        require(state.length(0) == 3, f"a failed step changed the slot's length to {state.length(0)}")
+        (y,) = state.step({"x": ones, "z": ones}, [0], ["y"])
+        sum_of_two_good_steps = 2 * (ones + ones).sum(keepdims=True)
+        require_equal(y, sum_of_two_good_steps, "a wrong result after a failed step")
