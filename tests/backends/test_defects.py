@@ -1,4 +1,7 @@
-"""Each rule has a witness that the bare engine gets wrong. When a release mends one, give its rule `versions`."""
+"""Each defect rule has a witness: a case that the engine gets wrong when the rules are off.
+
+When a new release of an engine gets a witness right, limit that rule with `versions`.
+"""
 
 import numpy as np
 import onnx
@@ -23,6 +26,7 @@ def with_constant(operator, value, x, expected, kind="int64"):
     return witness_from(text, np.array([x], kind), np.array([expected], kind))
 
 
+# By the start of a rule's reason: a case of ours, or the name of one of ONNX's.
 WITNESSES = {
     "on an x86 CPU without VNNI": witness_from(
         "g (uint8[1, 2] x) => (uint8[1, 1] y) <int8[2, 1] w = {127, 127}, float s = {1}, float t = {500}, "
@@ -93,23 +97,23 @@ RULES = [
 
 @pytest.fixture(scope="module")
 def outcome():
-    def of(case, backend, defects):
+    def outcome_of(case, backend, defects):
         try:
             return process.call(run_case, case, ui.RuntimeOption(backend=backend, defects=defects)).outcome
         except CrashError:
             return "crashed"
 
     with IsolatedProcess(60) as process:
-        yield of
+        yield outcome_of
 
 
 @pytest.mark.parametrize(("backend", "rule"), RULES)
 def test_a_rule_is_still_needed(backend, rule, outcome):
     (witness,) = (case for start, case in WITNESSES.items() if rule.reason.startswith(start))
     case = witness if isinstance(witness, OperatorCase) else next(case for case in load_cases() if case.name == witness)
-    nodes = [
-        n for n in nodes_of(ui.Graph.load(case.model)) if rule.operator == "*" or n.op_type in rule.operator.split()
-    ]
+    nodes = list(nodes_of(ui.Graph.load(case.model)))
+    if rule.operator != "*":
+        nodes = [node for node in nodes if node.op_type in rule.operator.split()]
     assert any(rule.when is None or rule.when(node) for node in nodes), "the witness does not match the rule"
     assert outcome(case, backend, "ignore") in ("wrong", "crashed"), "the engine no longer has this defect"
     assert outcome(case, backend, "apply") in ("right", "warned", "refused")

@@ -24,12 +24,11 @@ BODIES = {
 
 
 def case(name, kind, weights="int8", most=127):
-    random, shapes = (
-        np.random.default_rng(0),
-        ((1, 32, 6, 6), (16, 32, 3, 3)) if "Conv" in name else ((8, 64), (64, 64)),
-    )
-    x = random.integers(np.iinfo(kind).min, np.iinfo(kind).max, shapes[0], kind, endpoint=True)
-    w = random.integers(-most, most, shapes[1], endpoint=True).astype(weights)
+    """Return the model of that name and its inputs: activations of the dtype `kind`, and weights up to `most`."""
+    random = np.random.default_rng(0)
+    x_shape, w_shape = ((1, 32, 6, 6), (16, 32, 3, 3)) if "Conv" in name else ((8, 64), (64, 64))
+    x = random.integers(np.iinfo(kind).min, np.iinfo(kind).max, x_shape, kind, endpoint=True)
+    w = random.integers(-most, most, w_shape, endpoint=True).astype(weights)
     result = f"{'int32' if 'Integer' in name else kind}[{', '.join('?' * x.ndim)}]"
     model = support.model(f"g ({kind}{list(x.shape)} x) => ({result} y) {{ {BODIES[name]} }}", 21)
     zero = np.array(128 if kind == "uint8" else 0, kind)
@@ -47,8 +46,8 @@ def test_sums_do_not_overflow(name, kind, forced, engine, monkeypatch):
     (expected,) = ReferenceEvaluator(model).run(None, feed)
     (got,) = support.runtime(model, engine).infer(feed)
     assert got.dtype == expected.dtype
-    step = "Integer" not in name  # A result halfway between two steps can round either way.
-    np.testing.assert_allclose(got.astype(int), expected.astype(int), rtol=0, atol=int(step))
+    tolerance = 0 if "Integer" in name else 1  # A result halfway between two steps can round either way.
+    np.testing.assert_allclose(got.astype(int), expected.astype(int), rtol=0, atol=tolerance)
 
 
 def test_signed_pixels_meet_unsigned_weights(engine):

@@ -1,5 +1,6 @@
 import json
 import shutil
+import time
 from xml.etree import ElementTree
 
 import pytest
@@ -55,8 +56,6 @@ def test_a_crash_is_one_result_and_the_rest_still_run():
 
 
 def test_a_hang_is_ended():
-    import time
-
     with IsolatedProcess(0.5) as process, pytest.raises(CrashError, match="no answer"):
         process.call(time.sleep, 600)
 
