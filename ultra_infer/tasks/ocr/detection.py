@@ -1,7 +1,7 @@
 """Finding lines of text with a DB detector (Liao et al., 2020), which gives each pixel's probability of being text.
 
-An image first becomes a page (`page_of`), which is scaled for the detector (`for_detector`). The detector's map gives
-each line's corners (`find_lines`), and the lines are then cut from the page (`cut_line`).
+An image first becomes a page (`make_page`), which is scaled for the detector (`scale_for_detector`). The detector's
+map gives each line's corners (`find_lines`), and the lines are then cut from the page (`cut_line`).
 
 Sizes and corners are rounded as PP-OCR rounds them, because a crop that moves by a pixel can read differently.
 """
@@ -45,8 +45,14 @@ class Page(NamedTuple):
     margin: int
     """The rows of padding above it, and as many below."""
 
+    def to_image(self, points: Array) -> Array:
+        """Convert points of (x, y) from the page's pixels to the image's. One in the padding moves to the edge."""
+        height, width = self.pixels.shape[:2]
+        unpadded_size = (width, height - 2 * self.margin)
+        return np.asarray((points - (0, self.margin)).clip(0, unpadded_size) / self.scale)
 
-def page_of(pixels: Array, max_side: int) -> Page:
+
+def make_page(pixels: Array, max_side: int) -> Page:
     """Return the image as a page that is neither huge nor a thin strip."""
     image_size = (pixels.shape[1], pixels.shape[0])
     shorter, longer = sorted(image_size)
@@ -61,7 +67,7 @@ def page_of(pixels: Array, max_side: int) -> Page:
     return Page(padded, np.divide((width, height), image_size), margin)
 
 
-def for_detector(page: Array, min_side: int) -> Array:
+def scale_for_detector(page: Array, min_side: int) -> Array:
     """Return the page in a size that the detector takes. A small one is enlarged until both sides have `min_side`."""
     height, width = page.shape[:2]
     wanted_factor = min_side / min(height, width)

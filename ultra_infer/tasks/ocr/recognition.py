@@ -30,7 +30,7 @@ def as_batch(lines: Sequence[Array], height: int, width: int, min_rows: int) -> 
     return batch
 
 
-def decode(probabilities: Array, characters: Sequence[str]) -> tuple[str, float]:
+def ctc_decode(probabilities: Array, characters: Sequence[str]) -> tuple[str, float]:
     """Return a line's text, and its characters' mean probability, from probabilities of [steps, classes].
 
     This is greedy CTC decoding: take the best class at each step, merge repeats, and drop the blanks.

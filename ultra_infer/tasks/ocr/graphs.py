@@ -1,0 +1,137 @@
+"""Running PP-OCR's graphs: the detector on a page, and the classifier and the recogniser on batches of lines."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from PIL import Image
+
+from ultra_infer.base.errors import ModelError
+from ultra_infer.ir.tensor import Array
+from ultra_infer.runtime.graph_set import GraphSet
+from ultra_infer.tasks.ocr import detection, recognition
+from ultra_infer.tasks.ocr.options import CLS, DET, OcrOptions
+
+# The size of a line's image, where the model leaves it open.
+_USUAL_LINE_HEIGHT = 48
+_CLASSIFIER_WIDTH = 192
+_MIN_RECOGNISER_WIDTH = 320
+_MAX_RECOGNISER_WIDTH = 4800
+
+
+@dataclass(frozen=True)
+class _ImageInput:
+    """A graph's only input, of [rows, 3, height, width]. A size that the model leaves open is -1."""
+
+    name: str
+    rows: int
+    height: int
+    width: int
+
+
+class DetectorGraph:
+    """Runs `det`, and finds the lines in the map that it gives."""
+
+    def __init__(self, graphs: GraphSet, options: OcrOptions) -> None:
+        self._graphs = graphs
+        self._options = options
+        self._input = _image_input(graphs, DET)
+
+        mean = np.array(options.normalize.mean, np.float32)[:, None, None]
+        std = np.array(options.normalize.std, np.float32)[:, None, None]
+        self._gain = np.float32(options.normalize.scale) / std
+        self._offset = -mean / std
+
+    def feed(self, page: Array) -> dict[str, Array]:
+        """Return the graph's input for a page of [height, width, BGR]."""
+        if self._input.height > 0 and self._input.width > 0:
+            fixed_size = (self._input.width, self._input.height)
+            scaled = np.asarray(Image.fromarray(page).resize(fixed_size, Image.Resampling.BILINEAR))
+        else:
+            scaled = detection.scale_for_detector(page, self._options.min_side)
+
+        pixels = scaled.transpose(2, 0, 1).astype(np.float32, order="C")
+        pixels *= self._gain
+        pixels += self._offset
+        return {self._input.name: pixels[None]}
+
+    def run(self, page: Array) -> list[Array]:
+        """Return the graph's outputs for a page."""
+        return self._graphs.run(DET, self.feed(page))
+
+    def find_lines(self, page: Array) -> Array:
+        """Return the corners of a page's lines as [lines, 4, (x, y)], in reading order."""
+        probabilities = self.run(page)[0]
+        if probabilities.ndim != 4 or probabilities.shape[:2] != (1, 1):
+            raise ModelError(f"det must give a map of [1, 1, height, width], got {list(probabilities.shape)}")
+
+        lines = detection.find_lines(
+            probabilities[0, 0].astype(np.float32, copy=False),
+            page_size=(page.shape[1], page.shape[0]),
+            pixel_threshold=self._options.pixel_threshold,
+            box_threshold=self._options.box_threshold,
+            unclip_ratio=self._options.unclip_ratio,
+        )
+        corners = np.array(lines, np.float32).reshape(-1, 4, 2)
+        top_lefts = corners[:, 0]
+        return np.asarray(corners[detection.reading_order(top_lefts)])
+
+
+class LineGraph:
+    """Runs a graph that takes images of single lines, which is `cls` or `rec`."""
+
+    def __init__(self, graphs: GraphSet, role: str) -> None:
+        self._graphs = graphs
+        self._role = role
+        self._input = _image_input(graphs, role)
+        self._height = self._input.height if self._input.height > 0 else _USUAL_LINE_HEIGHT
+
+    def feed(self, lines: Sequence[Array]) -> dict[str, Array]:
+        """Return the graph's input for one batch of lines."""
+        width = self._batch_width(lines)
+        return {self._input.name: recognition.as_batch(lines, self._height, width, self._input.rows)}
+
+    def lines_in_a_batch(self, batch_size: int) -> int:
+        """Return the model's fixed batch size, or `batch_size` if it has none."""
+        return self._input.rows if self._input.rows > 0 else batch_size
+
+    def run(self, lines: Sequence[Array], batch_size: int) -> Iterator[tuple[int, Array]]:
+        """Yield the index and the output of each line, from the shortest line to the longest.
+
+        Lines of similar length are batched together, so that little of a batch is padding.
+        """
+        order = np.argsort([_aspect_ratio(line) for line in lines]).tolist()
+        count = self.lines_in_a_batch(batch_size)
+        with self._graphs.loop(self._role):
+            for start in range(0, len(order), count):
+                indexes = order[start : start + count]
+                feed = self.feed([lines[index] for index in indexes])
+                rows = self._graphs.run(self._role, feed)[0]
+                yield from zip(indexes, rows, strict=False)  # Any further rows are padding.
+
+    def _batch_width(self, lines: Sequence[Array]) -> int:
+        """Return the width of a batch. For the recogniser, it follows the longest line unless the model fixes it."""
+        if self._input.width > 0:
+            return self._input.width
+        if self._role == CLS:
+            return _CLASSIFIER_WIDTH
+        longest = int(self._height * max(map(_aspect_ratio, lines)))
+        return min(max(longest, _MIN_RECOGNISER_WIDTH), _MAX_RECOGNISER_WIDTH)
+
+
+def _aspect_ratio(line: Array) -> float:
+    height, width = line.shape[:2]
+    return float(width / height)
+
+
+def _image_input(graphs: GraphSet, role: str) -> _ImageInput:
+    """Return a graph's input, after checking that it is its only one and takes colour images."""
+    inputs = graphs.signature(role).inputs
+    shape: tuple[int, ...] = ()
+    if len(inputs) == 1:
+        shape = inputs[0].shape or (-1, -1, -1, -1)
+    if len(shape) != 4 or shape[1] not in (3, -1):
+        raise ModelError(f"{role} needs one input of [batch, 3, height, width], got {list(map(str, inputs))}")
+
+    rows, _, height, width = shape
+    return _ImageInput(inputs[0].name, rows, height, width)

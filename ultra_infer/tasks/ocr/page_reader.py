@@ -1,0 +1,104 @@
+"""The steps from a picture to its text: find the lines, cut them out, turn them upright and recognise them."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from ultra_infer.base.settings import SettingError
+from ultra_infer.ir.tensor import Array
+from ultra_infer.media.image import ImageLike, read_image
+from ultra_infer.runtime.graph_set import GraphSet, parts_of
+from ultra_infer.tasks.ocr import detection, recognition
+from ultra_infer.tasks.ocr.detection import Page
+from ultra_infer.tasks.ocr.graphs import DetectorGraph, LineGraph
+from ultra_infer.tasks.ocr.options import CLS, DET, REC, OcrOptions
+from ultra_infer.tasks.ocr.result import Reading
+
+_TRIAL_LINE = np.s_[20:70, :480]
+"""The rows and columns of a page that stand for a line when backends are timed."""
+
+
+class PageReader:
+    """Reads pages with PP-OCR's graphs. Wherever it takes a `batch_size`, that counts lines."""
+
+    def __init__(self, graphs: GraphSet, characters: Sequence[str], options: OcrOptions) -> None:
+        self._options = options
+        self._detector = DetectorGraph(graphs, options)
+        self._classifier = LineGraph(graphs, CLS) if parts_of(CLS, graphs.roles) else None
+        self._recogniser = LineGraph(graphs, REC)
+
+        self._characters = [*characters, " "]
+        output_shape = graphs.signature(REC).outputs[0].shape
+        if output_shape and output_shape[-1] > 0:
+            self._check_characters(output_shape[-1])
+
+    def make_page(self, image: ImageLike) -> Page:
+        """Decode an image, and return it as a page in BGR order. This runs no graph."""
+        picture = read_image(image, self._options.channel_order)
+        pixels = np.frombuffer(picture.tobytes("raw", "BGR"), np.uint8).reshape(picture.height, picture.width, 3)
+        return detection.make_page(pixels, self._options.max_side)
+
+    def trial_inputs(self, page: Page, batch_size: int) -> dict[str, dict[str, Array]]:
+        """Return a typical input for each graph, by role."""
+        lines = [page.pixels[_TRIAL_LINE]] * batch_size
+        trials = {DET: self._detector.feed(page.pixels)}
+        for role, graph in ((CLS, self._classifier), (REC, self._recogniser)):
+            if graph is not None:
+                trials[role] = graph.feed(lines[: graph.lines_in_a_batch(batch_size)])
+        return trials
+
+    def detector_outputs(self, page: Page) -> list[Array]:
+        """Return what the detector gives for a page."""
+        return self._detector.run(page.pixels)
+
+    def read(self, page: Page, batch_size: int) -> Reading:
+        """Return the lines of text on a page, without those that are blank or score too low."""
+        corners = self._detector.find_lines(page.pixels)
+        lines = [detection.cut_line(page.pixels, line_corners) for line_corners in corners]
+
+        upside_down = self._find_upside_down(lines, batch_size)
+        for index in upside_down:
+            lines[index] = lines[index][::-1, ::-1]
+        texts, scores = self._recognise(lines, batch_size)
+
+        order = list(range(len(lines)))
+        if len(upside_down) > len(lines) / 2:
+            # The whole page is upside down, so it is read from its bottom right.
+            bottom_rights = corners[:, 2]
+            order = detection.reading_order(-bottom_rights).tolist()
+
+        kept = [index for index in order if texts[index].strip() and scores[index] >= self._options.score_threshold]
+        return Reading(
+            boxes=page.to_image(corners[kept]).tolist(),
+            text=[texts[index] for index in kept],
+            rec_scores=[scores[index] for index in kept],
+            _options=self._options,
+        )
+
+    def _find_upside_down(self, lines: Sequence[Array], batch_size: int) -> list[int]:
+        """Return the indexes of the lines that the classifier takes to be upside down."""
+        if self._classifier is None:
+            return []
+        indexes = []
+        for index, scores in self._classifier.run(lines, batch_size):
+            upright_score = scores[0]
+            upside_down_score = scores[-1]
+            if upside_down_score > max(self._options.turn_threshold, upright_score):
+                indexes.append(index)
+        return indexes
+
+    def _recognise(self, lines: Sequence[Array], batch_size: int) -> tuple[list[str], list[float]]:
+        """Return the text and the score of each line."""
+        texts = [""] * len(lines)
+        scores = [0.0] * len(lines)
+        for index, probabilities in self._recogniser.run(lines, batch_size):
+            self._check_characters(probabilities.shape[-1])
+            texts[index], scores[index] = recognition.ctc_decode(probabilities, self._characters)
+        return texts, scores
+
+    def _check_characters(self, classes: int) -> None:
+        """Raise a SettingError unless the recogniser's classes are a blank, the characters, and perhaps a space."""
+        listed = len(self._characters) - 1  # The space at the end was added here.
+        if classes not in (listed + 1, listed + 2):
+            problem = f"there are {listed} characters, and rec has {classes} classes"
+            raise SettingError(("labels",), f"{problem}: a blank, the characters, and perhaps a space")
