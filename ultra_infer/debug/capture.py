@@ -73,7 +73,7 @@ def capture(
         records: list[TracedTensor] = []
         stopped_at = None
         for tensor, values in _compute_tensors(traceable, passes):
-            statistics = Statistics.from_array(values)
+            statistics = Statistics.of(values)
             is_wanted = tensor.name in wanted_names
             must_stop = stop_on_nan and (statistics.nan > 0 or statistics.inf > 0)
             if not is_wanted and not must_stop:

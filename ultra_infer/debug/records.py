@@ -39,7 +39,7 @@ class Statistics:
     inf: int = 0
 
     @classmethod
-    def from_array(cls, array: Array) -> Self:
+    def of(cls, array: Array) -> Self:
         """Summarise an array. Text and complex numbers get an empty summary."""
         if dtype_kind(array.dtype) in ("string", "complex"):
             return cls()

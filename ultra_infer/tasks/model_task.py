@@ -10,7 +10,7 @@ import numpy as np
 from ultra_infer.base.errors import ConfigError, InputError
 from ultra_infer.base.settings import SettingError
 from ultra_infer.base.user_code import UserCodeError, failing_the_item
-from ultra_infer.ir.tensor import Array, TensorInfo
+from ultra_infer.ir.tensor import Array, TensorInfo, dtype_kind
 from ultra_infer.media.preprocess import Preprocessor
 from ultra_infer.runtime.inputs import sample_inputs
 from ultra_infer.tasks.batching import Tensors, read_ahead, row_count, row_layout, run_in_groups, run_stacked
@@ -69,8 +69,12 @@ class ModelTask(CustomTask):
         By default an image goes through the deployment's `preprocess` steps, and arrays go in as they are.
         """
         if self.takes == "arrays":
-            arrays: Tensors = item
-            return arrays
+            # JSON cannot tell 3 from 3.0, so whole numbers may stand for floats.
+            floats = {info.name: info.dtype for info in self.inputs if dtype_kind(info.dtype) == "float"}
+            return {
+                name: array.astype(floats[name]) if name in floats and array.dtype.kind in "iu" else array
+                for name, array in item.items()
+            }
         if self._image_steps is None or self._has_own_preprocess:
             raise NotImplementedError("a task's own `preprocess` must make the model's inputs itself")
         pixels, _ = self._image_steps(item)

@@ -31,6 +31,7 @@ from ultra_infer.tasks.options import path_fields
 _KEPT_KEYS = {"residency", "prefetch", "program_cache", "dumps", "batch_size", "serve"}
 """The settings that are written as the deployment has them."""
 _COPIED_FILES = {"labels": "labels.txt", "host_tensors": "host.safetensors"}
+_RESERVED_NAMES = (FOLDER_FILE, "uses", *_COPIED_FILES.values())
 _LONGEST_STEM = 100
 
 
@@ -221,12 +222,13 @@ def _copy_option_files(deployment: Deployment, folder: Path) -> dict[str, Any]:
         if not isinstance(options.get(name), str):
             continue
         source = Path(options[name])
-        options[name] = f"options/{name}{source.suffix}"
-        (folder / "options").mkdir(exist_ok=True)
+        options[name] = f"{name}{source.suffix}"
+        if options[name] in _RESERVED_NAMES or (folder / options[name]).exists():
+            options[name] = f"option-{options[name]}"
         if source.is_dir():
             if folder.resolve().is_relative_to(source.resolve()):
                 raise ConfigError(f"the option {name} names {source}, which is copied. Export to a place outside it.")
-            shutil.copytree(source, folder / options[name], dirs_exist_ok=True)
+            shutil.copytree(source, folder / options[name])
         else:
             shutil.copyfile(source, folder / options[name])
     return options
