@@ -70,7 +70,7 @@ def test_only_a_family_spells_its_name_or_its_architectures():
 
     owners = dict(FAMILIES)
     for architecture in installed_families().architectures():
-        owners |= {architecture: home for name, home in FAMILIES.items() if architecture.lower().startswith(name)}
+        owners[architecture] = next(home for name, home in FAMILIES.items() if architecture.lower().startswith(name))
     found = {
         (module, name)
         for module, tree in MODULES.items()

@@ -123,10 +123,22 @@ def _importing_from(folder: Path) -> Iterator[None]:
         yield
     finally:
         sys.path.remove(str(folder))
-        for name in set(sys.modules) - already_imported:
-            path = getattr(sys.modules[name], "__file__", None)
-            if path and _is_in(folder, name) and Path(path).is_relative_to(folder):
-                _neighbours.setdefault(folder, {})[name] = sys.modules[name]
+        _record_neighbours(folder, already_imported)
+
+
+def _record_neighbours(folder: Path, already_imported: set[str]) -> None:
+    """Note the modules that have just been imported from a folder.
+
+    A package that the program had imported before is not the file's own, even if it lies in that folder too.
+    """
+    neighbours = _neighbours.setdefault(folder, {})
+    for name in set(sys.modules) - already_imported:
+        package = name.partition(".")[0]
+        if package in already_imported and package not in neighbours:
+            continue
+        path = getattr(sys.modules[name], "__file__", None)
+        if path and _is_in(folder, name) and Path(path).is_relative_to(folder):
+            neighbours[name] = sys.modules[name]
 
 
 def _is_in(folder: Path, module_name: str) -> bool:
