@@ -32,9 +32,12 @@ def test_each_scheduler_steps_as_in_diffusers(name, settings):
     import diffusers
     import torch
 
-    (theirs := getattr(diffusers, name)(**settings)).set_timesteps(7)
-    ours, first = Schedule(KINDS[name], SchedulerConfig(**settings), 7), torch.linspace(-2, 2, 12).reshape(1, 3, 2, 2)
-    expected, sample = first * theirs.init_noise_sigma, first.numpy() * ours.start
+    theirs = getattr(diffusers, name)(**settings)
+    theirs.set_timesteps(7)
+    ours = Schedule(KINDS[name], SchedulerConfig(**settings), 7)
+    first = torch.linspace(-2, 2, 12).reshape(1, 3, 2, 2)
+    expected = first * theirs.init_noise_sigma
+    sample = first.numpy() * ours.initial_noise_scale
     generator, twin = torch.Generator().manual_seed(0), torch.Generator().manual_seed(0)
     for timestep, level in zip(theirs.timesteps, ours.levels, strict=True):
         answer = torch.tanh(theirs.scale_model_input(expected, timestep) + timestep / 1000)
@@ -83,7 +86,8 @@ def stable(tmp_path_factory):
     scheduler = diffusers.EulerDiscreteScheduler(beta_schedule="scaled_linear", beta_end=0.012, steps_offset=1)
     text = transformers.CLIPTextModel(config)
     pipeline = diffusers.StableDiffusionPipeline(vae, text, tokenizer, unet, scheduler, None, None, None, False)
-    pipeline.save_pretrained(folder := tmp_path_factory.mktemp("stable"))
+    folder = tmp_path_factory.mktemp("stable")
+    pipeline.save_pretrained(folder)
     noise = torch.randn(1, 4, 8, 8)
     return (
         folder,

@@ -4,7 +4,7 @@ import io
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import ExifTags, Image
 
 import ultra_infer as ui
 from support.pictures import ocr_graphs, red_finder, rendered, segmenter
@@ -24,7 +24,8 @@ def task(request, tmp_path_factory):
 
 
 def encoded(picture, **settings):
-    picture.save(file := io.BytesIO(), "PNG", **settings)
+    file = io.BytesIO()
+    picture.save(file, "PNG", **settings)
     return file.getvalue()
 
 
@@ -32,7 +33,8 @@ def test_each_form_of_a_picture_gives_the_same_result(task):
     clear = rendered(["Gate 12"], (200, 100), mode="RGBA", background=(0, 0, 0, 0))
     clear.paste("red", (160, 10, 190, 90))
     plain = Image.alpha_composite(Image.new("RGBA", clear.size, "white"), clear).convert("RGB")
-    (exif := Image.Exif())[0x0112] = 6
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6
     view = np.pad(np.asarray(plain), ((5, 5), (5, 5), (0, 0)))[5:-5, 5:-5, ::-1]
     expected = task.predict(plain).to_dict()
     assert all(expected.values())
@@ -52,5 +54,5 @@ def test_any_size_gives_a_result_that_can_be_drawn(task, size):
 def test_in_a_batch_only_the_bad_items_fail(task):
     good = encoded(rendered(["Gate 12"], (200, 100)))
     results = task.batch_predict([good[:200], good, b"P6 60000 60000 255 ", good], errors="return")
-    assert [isinstance(one, ui.InputError) for one in results] == [True, False, True, False]
+    assert [isinstance(result, ui.InputError) for result in results] == [True, False, True, False]
     assert results[1].to_dict() == task.predict(good).to_dict()

@@ -28,7 +28,7 @@ def taps(source: int, target: int, method: str) -> tuple[Array, Array]:
     return positions.clip(0, source - 1).astype(np.intp), weights.astype(np.float32)
 
 
-def along(values: Array, axis: int, indexes: Array, weights: Array) -> Array:
+def resize_axis(values: Array, axis: int, indexes: Array, weights: Array) -> Array:
     """Return `values` resized along one axis, with indexes and weights such as `taps` gives."""
     later_axes = values.ndim - axis - 1
     weight_shape = (-1,) + (1,) * later_axes
@@ -41,13 +41,13 @@ def along(values: Array, axis: int, indexes: Array, weights: Array) -> Array:
 def resample(pixels: Array, width: int, height: int, method: str) -> Array:
     """Resize bytes of [rows, columns, 3] to [height, width, 3], by one of `METHODS`."""
     row_indexes, row_weights = taps(pixels.shape[0], height, method)
-    rows = along(pixels, 0, row_indexes, row_weights)
+    rows = resize_axis(pixels, 0, row_indexes, row_weights)
 
     # Columns and channels are flattened into one axis, which keeps NumPy's inner loop long.
     column_indexes, column_weights = taps(pixels.shape[1], width, method)
     channel_indexes = column_indexes[..., None] * _CHANNELS + np.arange(_CHANNELS)
     flat_indexes = channel_indexes.reshape(len(column_indexes), -1)
-    resized = along(rows.reshape(height, -1), 1, flat_indexes, column_weights.repeat(_CHANNELS, 1))
+    resized = resize_axis(rows.reshape(height, -1), 1, flat_indexes, column_weights.repeat(_CHANNELS, 1))
 
     rounded: Array = (resized + 0.5).clip(0, 255).astype(np.uint8)
     return rounded.reshape(height, width, _CHANNELS)

@@ -1,4 +1,8 @@
-"""The items of `preprocess`. Sizes are [height, width] in the settings, and (width, height) in the methods."""
+"""The built-in steps of a deployment's `preprocess`: their settings, and the sizes that they give.
+
+`preprocess.py` applies them to pixels. A size is [height, width] in the settings, as users write it, and
+(width, height) in the methods, as Pillow has it.
+"""
 
 import math
 from typing import Annotated, Literal, Self, TypeAlias
@@ -12,66 +16,100 @@ Byte: TypeAlias = Annotated[int, pydantic.Field(ge=0, le=255)]
 Interpolation: TypeAlias = Literal["nearest", "lanczos", "bilinear", "bicubic", "box", "hamming"]
 Library: TypeAlias = Literal["pillow", "opencv"]
 Box: TypeAlias = tuple[int, int, int, int]
+"""The left, top, right and bottom of a step's result, in the pixels of the picture that the step was given."""
 
 
 class Resize(StrictModel):
+    """Scales the picture, either to `size` or by its `shorter_side`."""
+
     size: tuple[Side, Side] | None = None
-    """Stretches to exactly this, or with keep_ratio fits inside it."""
+    """The picture is stretched to this height and width, or with keep_ratio is scaled to fit inside them."""
     keep_ratio: bool = False
     shorter_side: Side | None = None
-    """Scales the shorter side to this, and keeps the proportions."""
+    """The picture is scaled so that its shorter side has this length. It keeps its proportions."""
     longer_side: Side | None = None
-    """The most that shorter_side may make of the longer side."""
+    """With shorter_side: a picture whose longer side would exceed this is scaled so that it has this length."""
     multiple_of: Side = 1
-    """Each side is then stretched to a multiple of this."""
+    """Each side is then stretched to the next multiple of this."""
     interpolation: Interpolation = "bilinear"
     library: Library = "pillow"
-    """Whose pixels, and whose rounding of sizes, the model was trained with."""
+    """The library that the model was trained with. The two interpolate differently, and round sizes differently."""
 
     @pydantic.model_validator(mode="after")
-    def _one_size(self) -> Self:
-        if (self.size is None) == (self.shorter_side is None) or (self.size and self.longer_side):
+    def _check_size_is_given_once(self) -> Self:
+        by_size = self.size is not None and self.shorter_side is None and self.longer_side is None
+        by_shorter_side = self.size is None and self.shorter_side is not None
+        if not (by_size or by_shorter_side):
             raise ValueError("give either size, or shorter_side with an optional longer_side")
         return self
 
     def size_for(self, width: int, height: int) -> tuple[int, int]:
-        if self.size and not self.keep_ratio:
-            sides: tuple[float, ...] = self.size[::-1]
-        elif self.size:
-            scale = min(self.size[1] / width, self.size[0] / height)
-            sides = round(width * scale), round(height * scale)
+        """Return the width and height that a picture of this size is scaled to."""
+        if self.size is None:
+            new_width, new_height = self._size_by_shorter_side(width, height)
+        elif self.keep_ratio:
+            max_height, max_width = self.size
+            scale = min(max_width / width, max_height / height)
+            new_width = round(width * scale)
+            new_height = round(height * scale)
         else:
-            short, long, side = min(width, height), max(width, height), self.shorter_side or 1
-            exact = self.longer_side * short / long if long / short * side > (self.longer_side or math.inf) else side  # type: ignore[operator]
-            grown = long if round(exact) == short else exact * long / short
-            sides = (round(exact), int(grown) if self.library == "pillow" else round(grown))[
-                :: 1 if width < height else -1
-            ]
-        across, down = (_round_up(max(side, 1), self.multiple_of) for side in sides)
-        return across, down
+            new_height, new_width = self.size
+        return _round_up(max(new_width, 1), self.multiple_of), _round_up(max(new_height, 1), self.multiple_of)
+
+    def _size_by_shorter_side(self, width: int, height: int) -> tuple[int, int]:
+        """Return the width and height that `shorter_side` and `longer_side` give."""
+        shorter, longer = sorted((width, height))
+        exact_shorter: float = self.shorter_side or 1
+        if self.longer_side and longer / shorter * exact_shorter > self.longer_side:
+            exact_shorter = self.longer_side * shorter / longer
+
+        new_shorter = round(exact_shorter)
+        if new_shorter == shorter:
+            new_longer = longer
+        elif self.library == "pillow":
+            new_longer = int(exact_shorter * longer / shorter)
+        else:
+            new_longer = round(exact_shorter * longer / shorter)
+        return (new_shorter, new_longer) if width < height else (new_longer, new_shorter)
 
 
 class CenterCrop(StrictModel):
+    """Keeps the middle of the picture."""
+
     size: tuple[Side, Side]
-    """A smaller picture is padded with black."""
+    """The height and width to keep. A smaller picture is padded with black."""
 
     def box_in(self, width: int, height: int) -> Box:
-        left, top = (width - self.size[1]) // 2, (height - self.size[0]) // 2
-        return left, top, left + self.size[1], top + self.size[0]
+        """Return the part that is kept of a picture of this size."""
+        crop_height, crop_width = self.size
+        left = (width - crop_width) // 2
+        top = (height - crop_height) // 2
+        return left, top, left + crop_width, top + crop_height
 
 
 class Pad(StrictModel):
+    """Puts the picture on a larger canvas."""
+
     size: tuple[Side, Side] | None = None
+    """The canvas's height and width. The default is the picture's own."""
     multiple_of: Side = 1
+    """Each side of the canvas is rounded up to a multiple of this."""
     fill: Byte | tuple[Byte, Byte, Byte] | None = 0
-    """A grey or a colour. null gives zeros after normalize."""
+    """The canvas's grey level or RGB colour. With null, it is zero after normalize."""
     center: bool = False
-    """Else the picture stays in the top left corner."""
+    """Whether the picture goes in the middle of the canvas, and not in its top left corner."""
 
     def box_in(self, width: int, height: int) -> Box:
-        down, across = (_round_up(side, self.multiple_of) for side in self.size or (height, width))
-        left, top = ((across - width) // 2, (down - height) // 2) if self.center else (0, 0)
-        return -left, -top, across - left, down - top
+        """Return the canvas around a picture of this size. It starts at negative coordinates if that is centred."""
+        canvas_height, canvas_width = self.size or (height, width)
+        canvas_width = _round_up(canvas_width, self.multiple_of)
+        canvas_height = _round_up(canvas_height, self.multiple_of)
+        if not self.center:
+            return 0, 0, canvas_width, canvas_height
+
+        left_margin = (canvas_width - width) // 2
+        top_margin = (canvas_height - height) // 2
+        return -left_margin, -top_margin, canvas_width - left_margin, canvas_height - top_margin
 
 
 class Letterbox(StrictModel):
@@ -83,12 +121,13 @@ class Letterbox(StrictModel):
     library: Library = "opencv"
 
     def parts(self) -> tuple[Resize, Pad]:
+        """Return the two steps that this one is short for."""
         resize = Resize(size=self.size, keep_ratio=True, interpolation=self.interpolation, library=self.library)
         return resize, Pad(size=self.size, fill=self.fill, center=True)
 
 
 class Normalize(StrictModel):
-    """(pixel * scale - mean) / std, with mean and std in RGB order."""
+    """Turns each pixel into (pixel * scale - mean) / std. The mean and std are in RGB order."""
 
     scale: float = 1 / 255
     mean: tuple[float, float, float] = (0, 0, 0)
@@ -96,12 +135,14 @@ class Normalize(StrictModel):
 
 
 class Layout(StrictModel):
+    """Sets the order of the axes and of the colour channels in the model's input."""
+
     axes: Literal["nchw", "nhwc"] = "nchw"
     channels: Literal["rgb", "bgr"] = "rgb"
 
 
 class Step(StrictModel):
-    """One item of `preprocess`."""
+    """One item of `preprocess`. It has exactly one of these keys."""
 
     resize: Resize | None = None
     letterbox: Letterbox | None = None
@@ -111,11 +152,12 @@ class Step(StrictModel):
     layout: Layout | None = None
 
     @pydantic.model_validator(mode="after")
-    def _one_step(self) -> Self:
-        if sum(value is not None for _, value in self) != 1:
+    def _check_only_one_is_set(self) -> Self:
+        names = [name for name, settings in self if settings is not None]
+        if len(names) != 1:
             raise ValueError(f"each item is one step with its settings: {', '.join(type(self).model_fields)}")
         return self
 
 
-def _round_up(side: float, multiple: int) -> int:
+def _round_up(side: int, multiple: int) -> int:
     return math.ceil(side / multiple) * multiple

@@ -1,8 +1,8 @@
-"""A text as a vector."""
+"""The `embed` task: tokenise a text, run an encoder, and pool its tokens' states into one vector."""
 
 import itertools
 import logging
-from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -28,29 +28,45 @@ from ultra_infer.tasks.tuning import Metric, Tally, Tuning
 
 logger = logging.getLogger(__name__)
 
-_INPUTS = ("input_ids", "attention_mask", "token_type_ids", "position_ids")
+TokenIds = list[int]
+
+_OPTIONAL_INPUTS = ("attention_mask", "token_type_ids", "position_ids")
+_POOLED_OUTPUT = "sentence_embedding"
+"""The output of a model that pools by itself. Of any other model, the first output is used."""
 _POOLINGS: dict[str, Callable[[Array], Array]] = {
-    "mean": lambda rows: rows.mean(0),
-    "cls": lambda rows: rows[0],
-    "max": lambda rows: rows.max(0),
-    "last": lambda rows: rows[-1],
+    "mean": lambda states: states.mean(0),
+    "cls": lambda states: states[0],
+    "max": lambda states: states.max(0),
+    "last": lambda states: states[-1],
 }
+"""The ways to make one vector from states of [tokens, width]."""
+_MIN_NORM = np.float32(1e-12)
+_MAX_CHARACTERS_PER_TOKEN = 100
+"""A text is cut to this many characters for each token that the model reads, so that a huge one tokenises quickly."""
+
 _DEFAULT_BATCH_SIZE = 32
-_SORTED_BATCHES = 8
-_CHARACTERS_A_TOKEN = 100
-"""No more of a text than this for each token of `max_length` is looked at."""
+_BATCHES_SORTED_TOGETHER = 8
+# The longest text in a batch has at most this many times the tokens of the shortest, plus the slack.
+_MAX_LENGTH_RATIO = 1.5
+_LENGTH_SLACK = 8
 
 
 class EmbedOptions(Options):
+    """The `options` of an embedding model."""
+
     pooling: Literal["mean", "cls", "max", "last"] = "mean"
+    """How the states of a text's tokens become one vector."""
     normalize: bool = True
+    """Whether the vector is scaled to a length of 1."""
     max_length: int = Field(512, ge=3, le=2**20)
-    """In tokens. A longer text is cut, with a warning in the log."""
+    """A text of more tokens than this is truncated, with a warning in the log."""
     prefix: str = ""
     """What some models want before each text, such as 'query: '."""
 
 
 class EmbedderConventions(Conventions):
+    """Recognises sentence-transformers models and plain text encoders, and reads the former's options."""
+
     export_recipe = TextEncoder()
     folder_marker = huggingface.TOKENIZER_FILE
 
@@ -72,6 +88,8 @@ def _cosine_distance(got: Array, expected: Array) -> Tally:
 
 
 class EmbedderTuning(Tuning):
+    """`tune` judges a configuration by the text whose vector it turns the furthest."""
+
     metric = Metric(
         description="1 minus the lowest cosine",
         limit=0.002,
@@ -95,16 +113,28 @@ class Embedder(Task[str, Array]):
 
     def __init__(self, graphs: GraphSet, tokenizer: Tokenizer, options: EmbedOptions, batch_size: int) -> None:
         signature = graphs.signature(MAIN)
+        self._options = options
         self._inputs = {info.name: info for info in signature.inputs}
-        if "input_ids" not in self._inputs or not self._inputs.keys() <= set(_INPUTS):
-            raise ModelError(f"an embedding model takes input_ids and some of {_INPUTS[1:]}, got {list(self._inputs)}")
-        names = [info.name for info in signature.outputs]
-        self._output = names.index("sentence_embedding") if "sentence_embedding" in names else 0
-        self._rows, self._length = (max(size, 0) for size in self._inputs["input_ids"].shape or (0, 0))
-        # Without a mask, padding would change the answer.
-        super().__init__(graphs, self._rows or batch_size if "attention_mask" in self._inputs else 1)
-        self._options, self._most = options, min(options.max_length, self._length or options.max_length)
-        self._tokenizer = tokenizer.truncating(self._most)
+        _check_input_names(list(self._inputs))
+
+        output_names = [info.name for info in signature.outputs]
+        self._output_index = output_names.index(_POOLED_OUTPUT) if _POOLED_OUTPUT in output_names else 0
+
+        # Each of these is 0 where the model takes any size.
+        rows, length = self._inputs["input_ids"].shape or (-1, -1)
+        self._fixed_rows = max(rows, 0)
+        self._fixed_length = max(length, 0)
+
+        self._max_tokens = options.max_length
+        if self._fixed_length:
+            self._max_tokens = min(self._max_tokens, self._fixed_length)
+        self._tokenizer = tokenizer.truncating(self._max_tokens)
+
+        if "attention_mask" not in self._inputs:
+            batch_size = 1  # Without a mask, padding would change the answer.
+        elif self._fixed_rows:
+            batch_size = self._fixed_rows
+        super().__init__(graphs, batch_size)
 
     @classmethod
     def from_plan(cls, plan: Plan) -> Self:
@@ -114,14 +144,17 @@ class Embedder(Task[str, Array]):
         return task
 
     def load(self) -> None:
-        self._graphs.load({MAIN: self._feed([self._encode(self.example())])})
+        """Load the graph. `backend: fastest` times the backends on the example."""
+        trial = self._feed([self._tokenize(self.example())])
+        self._graphs.load({MAIN: trial})
 
     def predict(self, text: str, /) -> Array:
-        return self._embed([self._encode(text)])[0]
+        """Return a text's vector, in float32."""
+        return self._embed([self._tokenize(text)])[0]
 
     def count_tokens(self, text: str) -> int:
-        """How many the model reads of it."""
-        return len(self._encode(text, quietly=True))
+        """Return how many tokens the model reads for a text, with the prefix and after truncation."""
+        return len(self._tokenize(text, warn=False))
 
     def example(self) -> str:
         return str(self.item_reader().example())
@@ -139,50 +172,87 @@ class Embedder(Task[str, Array]):
         return [self.predict(text)]
 
     def _predict_all(self, items: Iterable[str]) -> Generator[Array | Exception]:
-        """Texts of like length go together, so that little of a batch is padding."""
         remaining = iter(items)
-        while window := list(itertools.islice(remaining, self.batch_size * _SORTED_BATCHES)):
-            results: list[Any] = []
-            for text in window:
-                try:
-                    results.append(self._encode(text))
-                except InputError as error:
-                    results.append(error)
-            order = sorted((i for i, ids in enumerate(results) if isinstance(ids, list)), key=lambda i: len(results[i]))
-            with self._graphs.loop(MAIN):
-                while order:
-                    longest = 1.5 * len(results[order[0]]) + 8
-                    indexes = [index for index in order[: self.batch_size] if len(results[index]) <= longest]
-                    del order[: len(indexes)]
-                    for index, result in zip(
-                        indexes, run_or_isolate(self._embed, [results[i] for i in indexes]), strict=True
-                    ):
-                        results[index] = result
-            yield from results
+        while texts := list(itertools.islice(remaining, self.batch_size * _BATCHES_SORTED_TOGETHER)):
+            yield from self._predict_by_length(texts)
 
-    def _encode(self, text: str, quietly: bool = False) -> list[int]:
+    def _predict_by_length(self, texts: Sequence[str]) -> list[Array | Exception]:
+        """Return each text's vector or error, in order. Texts of similar length run together."""
+        outcomes: dict[int, Array | Exception] = {}
+        token_ids: dict[int, TokenIds] = {}
+        for index, text in enumerate(texts):
+            try:
+                token_ids[index] = self._tokenize(text)
+            except InputError as error:
+                outcomes[index] = error
+
+        lengths = {index: len(ids) for index, ids in token_ids.items()}
+        with self._graphs.loop(MAIN):
+            for indexes in _batches_of_similar_length(lengths, self.batch_size):
+                vectors = run_or_isolate(self._embed, [token_ids[index] for index in indexes])
+                outcomes.update(zip(indexes, vectors, strict=True))
+        return [outcomes[index] for index in range(len(texts))]
+
+    def _tokenize(self, text: str, warn: bool = True) -> TokenIds:
+        """Return the ids of the prefix and the text. With `warn`, a truncated text is logged."""
         if not isinstance(text, str):
             raise InputError(f"this task takes a text, got {type(text).__name__}")
-        encoded = self._tokenizer.encode(self._options.prefix + checked_text(text[: self._most * _CHARACTERS_A_TOKEN]))
-        if encoded.overflowing and not quietly:
-            logger.warning("a text of %d characters is cut to the model's %d tokens", len(text), self._most)
+        beginning = checked_text(text[: self._max_tokens * _MAX_CHARACTERS_PER_TOKEN])
+        encoded = self._tokenizer.encode(self._options.prefix + beginning)
+        if encoded.overflowing and warn:
+            logger.warning("a text of %d characters is cut to the model's %d tokens", len(text), self._max_tokens)
         if not encoded.ids:
             raise InputError("the text is empty")
         return list(encoded.ids)
 
-    def _feed(self, texts: Sequence[list[int]]) -> dict[str, Array]:
-        texts = [*texts, *[texts[-1]] * (self._rows - len(texts))]
-        places = np.arange(self._length or max(map(len, texts)))
-        mask = places < np.array([len(ids) for ids in texts])[:, None]
-        ids = np.zeros(mask.shape, np.int64)
-        ids[mask] = np.concatenate(texts)
-        values = dict(zip(_INPUTS, (ids, mask, np.zeros_like(ids), places * mask), strict=True))
+    def _feed(self, texts: Sequence[TokenIds]) -> dict[str, Array]:
+        """Return the model's inputs, padded on the right. A model that needs more rows gets the last text again."""
+        padding = [texts[-1]] * (self._fixed_rows - len(texts))
+        rows = [*texts, *padding]
+        lengths = [len(ids) for ids in rows]
+
+        positions = np.arange(self._fixed_length or max(lengths))
+        is_token = positions < np.array(lengths)[:, None]
+        input_ids = np.zeros(is_token.shape, np.int64)
+        input_ids[is_token] = np.concatenate(rows)
+
+        values = {
+            "input_ids": input_ids,
+            "attention_mask": is_token,
+            "token_type_ids": np.zeros_like(input_ids),
+            "position_ids": np.where(is_token, positions, 0),
+        }
         return {name: values[name].astype(info.dtype) for name, info in self._inputs.items()}
 
-    def _embed(self, texts: Sequence[list[int]]) -> list[Array]:
-        output = self._graphs.run(MAIN, self._feed(texts))[self._output].astype(np.float32, copy=False)
-        pool = _POOLINGS[self._options.pooling]
-        vectors = [pool(row[: len(ids)]) if row.ndim == 2 else row for row, ids in zip(output, texts, strict=False)]
-        return [
-            one / (max(np.linalg.norm(one), np.float32(1e-12)) if self._options.normalize else 1) for one in vectors
-        ]
+    def _embed(self, texts: Sequence[TokenIds]) -> list[Array]:
+        """Run one batch, and return each text's vector."""
+        outputs = self._graphs.run(MAIN, self._feed(texts))
+        rows = outputs[self._output_index].astype(np.float32, copy=False)
+        return [self._to_vector(row, len(ids)) for row, ids in zip(rows, texts, strict=False)]
+
+    def _to_vector(self, row: Array, token_count: int) -> Array:
+        """Return a text's vector from its row of the output, which is [tokens, width] or is pooled already."""
+        vector = row
+        if row.ndim == 2:
+            vector = _POOLINGS[self._options.pooling](row[:token_count])
+        if not self._options.normalize:
+            return vector.copy()  # A view would keep the whole batch's output alive.
+        normalized: Array = vector / max(np.linalg.norm(vector), _MIN_NORM)
+        return normalized
+
+
+def _check_input_names(names: list[str]) -> None:
+    """Raise a ModelError unless the model takes token ids, and nothing that this task cannot make."""
+    unknown = set(names) - {"input_ids", *_OPTIONAL_INPUTS}
+    if "input_ids" not in names or unknown:
+        raise ModelError(f"an embedding model takes input_ids and some of {_OPTIONAL_INPUTS}, got {names}")
+
+
+def _batches_of_similar_length(lengths: Mapping[int, int], batch_size: int) -> Iterator[list[int]]:
+    """Yield the keys of `lengths` in batches, from the shortest text, so that little of a batch is padding."""
+    waiting = sorted(lengths, key=lambda index: lengths[index])
+    while waiting:
+        max_length = _MAX_LENGTH_RATIO * lengths[waiting[0]] + _LENGTH_SLACK
+        batch = [index for index in waiting[:batch_size] if lengths[index] <= max_length]
+        del waiting[: len(batch)]
+        yield batch

@@ -154,6 +154,20 @@ LAYOUTS: Mapping[str, OutputLayout] = {
 }
 
 
+def split_paddle_batch(outputs: Sequence[Array], count: int) -> list[list[Array]]:
+    """Return the outputs of each of `count` images, from PaddleDetection's outputs for a whole batch.
+
+    Its first output lists the boxes of all the images. The second, if there is one, says how many each image has.
+    """
+    boxes = outputs[0]
+    is_empty = boxes.size <= 1  # A model that finds nothing may give a single placeholder value.
+    rows = np.empty((0, _PADDLE_FIELDS)) if is_empty else boxes.reshape(-1, boxes.shape[-1])
+
+    ends = np.cumsum(outputs[1].ravel()) if len(outputs) > 1 else [len(rows)]
+    rows_by_image = np.split(rows, np.array(ends, int))[:count]
+    return [[image_rows] for image_rows in rows_by_image]
+
+
 def check_shapes(layout: str, outputs: Sequence[Array]) -> None:
     """Raise a ModelError if the outputs cannot be read in the named layout."""
     if not LAYOUTS[layout].fits(outputs):
@@ -161,7 +175,7 @@ def check_shapes(layout: str, outputs: Sequence[Array]) -> None:
         raise ModelError(f"the layout {layout} does not fit a picture's outputs of {shapes}")
 
 
-def recognise(outputs: Sequence[Array], label_count: int | None, placement: Placement) -> str:
+def detect_layout(outputs: Sequence[Array], label_count: int | None, placement: Placement) -> str:
     """Return the name of the layout that the outputs' shapes fit, for a model whose inputs and metadata do not tell.
 
     It does not guess: if no layout fits, or more than one, the SettingError asks the user to name it.

@@ -1,4 +1,4 @@
-"""Object detection."""
+"""The `detect` task: a box, a class and a score for each object in a picture."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,7 +17,16 @@ from ultra_infer.runtime.signature import Signature
 from ultra_infer.sources import huggingface, paddlex, ultralytics
 from ultra_infer.sources.folder import ModelFolder
 from ultra_infer.tasks.conventions import MAIN, Conventions
-from ultra_infer.tasks.detect.layouts import LAYOUTS, LayoutName, check_shapes, recognise
+from ultra_infer.tasks.detect.boxes import intersection_over_union, non_maximum_suppression
+from ultra_infer.tasks.detect.layouts import (
+    LAYOUTS,
+    LayoutName,
+    OutputLayout,
+    RawDetections,
+    check_shapes,
+    detect_layout,
+    split_paddle_batch,
+)
 from ultra_infer.tasks.image_settings import Labels, find_labels, find_preprocessor
 from ultra_infer.tasks.image_task import ImageOptions, ImageTask, ImageTuning, Share
 from ultra_infer.tasks.plan import Plan
@@ -27,37 +36,49 @@ _USUAL_YOLO_SIZE = (640, 640)
 
 
 class DetectOptions(ImageOptions):
+    """The `options` of a detector."""
+
     layout: Literal["auto"] | LayoutName = "auto"
+    """How the model lays out its outputs. auto tells that from its metadata, its inputs and its outputs' shapes."""
     score_threshold: Share | None = None
-    """Without it, that of the layout."""
+    """A box is kept only if it scores above this. The default depends on the layout."""
     iou_threshold: Share = 0.5
+    """Non-maximum suppression drops a box that overlaps a better one of its class by more than this."""
     max_detections: PositiveInt = 300
 
 
 @dataclass(frozen=True)
 class Detections:
-    """Best first. A box is x1, y1, x2, y2, in the upright picture's pixels."""
+    """The objects in a picture, best first."""
 
     boxes: list[list[float]]
+    """Each is x1, y1, x2, y2, in the pixels of the upright picture."""
     scores: list[float]
     label_ids: list[int]
     labels: list[str]
     _channel_order: ChannelOrder = field(default="bgr", repr=False, compare=False)
 
     def to_dict(self) -> dict[str, Any]:
+        """Return the result as plain data."""
         return {"boxes": self.boxes, "scores": self.scores, "label_ids": self.label_ids, "labels": self.labels}
 
     def draw(self, image: ImageLike) -> Image.Image:
-        shapes = [[(x1, y1), (x2, y1), (x2, y2), (x1, y2)] for x1, y1, x2, y2 in self.boxes]
+        """Return a copy of the image with each object's box, label and score drawn on it."""
+        polygons = [[(x1, y1), (x2, y1), (x2, y2), (x1, y2)] for x1, y1, x2, y2 in self.boxes]
         texts = [f"{label} {score:.2f}" for label, score in zip(self.labels, self.scores, strict=True)]
-        return outline(read_image(image, self._channel_order), shapes, texts, self.label_ids)
+        return outline(read_image(image, self._channel_order), polygons, texts, self.label_ids)
 
     def __str__(self) -> str:
-        rows = zip(self.scores, self.labels, self.boxes, strict=True)
-        return "\n".join(f"{score:.4f}  {label}  {[round(v) for v in box]}" for score, label, box in rows) or "nothing"
+        lines = []
+        for score, label, box in zip(self.scores, self.labels, self.boxes, strict=True):
+            rounded_box = [round(coordinate) for coordinate in box]
+            lines.append(f"{score:.4f}  {label}  {rounded_box}")
+        return "\n".join(lines) or "nothing"
 
 
 class DetectorConventions(Conventions):
+    """Recognises the detectors of Hugging Face, PaddleX and Ultralytics."""
+
     export_recipe = ImageModel("AutoModelForObjectDetection", ("logits", "pred_boxes"), dynamic_size="unless_stated")
 
     def recognises_folder(self, folder: ModelFolder) -> bool:
@@ -74,7 +95,8 @@ def _compare_boxes(got: Detections, expected: Detections) -> Tally:
     total_overlap = 0.0
     pairs = 0
     for box, class_id in zip(expected.boxes, expected.label_ids, strict=True):
-        overlaps = overlap(np.array(box), boxes) * (unpaired_classes == class_id)
+        can_be_paired = unpaired_classes == class_id
+        overlaps = intersection_over_union(np.array(box), boxes) * can_be_paired
         if overlaps.max(initial=0) > 0:
             total_overlap += overlaps.max()
             pairs += 1
@@ -85,6 +107,8 @@ def _compare_boxes(got: Detections, expected: Detections) -> Tally:
 
 
 class DetectorTuning(ImageTuning):
+    """`tune` judges a configuration by how well its boxes cover those of the reference."""
+
     metric = Metric(description="1 minus the boxes' mean overlap", limit=0.05, unit="boxes", compare=_compare_boxes)
 
 
@@ -110,67 +134,78 @@ class Detector(ImageTask[Detections]):
         self._layout: str = self._options.layout
         if self._layout == "auto" and any(info.name == "scale_factor" for info in self._extra_inputs):
             self._layout = "paddle"
-        if self._layout == "paddle" and len(self._outputs) < 2:  # Nothing says which picture a box belongs to.
+        if self._layout == "paddle" and len(self._outputs) < 2:
+            # Without the output that counts each picture's boxes, nothing says which picture a box belongs to.
             self.batch_size = self._min_rows
 
     def _split_rows(self, outputs: list[Array], count: int) -> list[list[Array]]:
-        if self._layout != "paddle":
-            return super()._split_rows(outputs, count)
-        boxes = outputs[0].reshape(-1, outputs[0].shape[-1]) if outputs[0].size > 1 else np.empty((0, 6))
-        ends = np.cumsum(outputs[1].ravel()) if len(outputs) > 1 else [len(boxes)]
-        return [[own] for own in np.split(boxes, np.array(ends, int))[:count]]
+        if self._layout == "paddle":
+            return split_paddle_batch(outputs, count)
+        return super()._split_rows(outputs, count)
 
     def _postprocess(self, outputs: list[Array], placement: Placement) -> Detections:
-        outputs, options, name = [one.astype(np.float32, copy=False) for one in outputs], self._options, self._layout
+        outputs = [output.astype(np.float32, copy=False) for output in outputs]
+        layout = self._checked_layout(outputs, placement)
+        candidates = layout.read(outputs, placement)
+        self._refuse_nan(candidates.scores)
+
+        boxes = candidates.boxes
+        kept = self._select(candidates, layout)
+        if layout.clipped:
+            boxes = boxes.clip(0, np.tile(placement.picture, 2))
+            # A box that lay wholly in the padding has no area now.
+            has_area = (boxes[kept, 2:] > boxes[kept, :2]).all(1)
+            kept = kept[has_area]
+        kept = kept[: self._options.max_detections]
+
+        label_ids = candidates.classes[kept].astype(int).tolist()
+        return Detections(
+            boxes=boxes[kept].tolist(),
+            scores=candidates.scores[kept].tolist(),
+            label_ids=label_ids,
+            labels=self._labels.names_of(label_ids),
+            _channel_order=self._options.channel_order,
+        )
+
+    def _checked_layout(self, outputs: list[Array], placement: Placement) -> OutputLayout:
+        """Return the layout of a picture's outputs, after checking that they fit it and the labels."""
+        name = self._layout
         if name == "auto":
-            name = recognise(outputs, len(self._labels.names or ()), placement)
+            name = detect_layout(outputs, len(self._labels.names or ()), placement)
         check_shapes(name, outputs)
+
         layout = LAYOUTS[name]
         if layout.classes:
             self._labels.check(layout.classes(outputs))
-        boxes, scores, classes = layout.read(outputs, placement)
-        self._refuse_nan(scores)
-        least = layout.threshold if options.score_threshold is None else options.score_threshold
-        good = np.flatnonzero((scores > least) & (classes >= 0))
-        good = good[np.argsort(-scores[good], kind="stable")]
+        return layout
+
+    def _select(self, candidates: RawDetections, layout: OutputLayout) -> Array:
+        """Return the indexes of the boxes that score high enough and are no duplicates, best first."""
+        boxes, scores, classes = candidates
+        threshold = self._options.score_threshold
+        if threshold is None:
+            threshold = layout.threshold
+
+        is_object = classes >= 0  # A negative class marks a row that holds no box.
+        kept: Array = np.flatnonzero((scores > threshold) & is_object)
+        kept = kept[np.argsort(-scores[kept], kind="stable")]
         if layout.overlaps:
-            good = good[_suppress(boxes[good], classes[good], options.iou_threshold, options.max_detections)]
-        if layout.clipped:
-            boxes = boxes.clip(0, np.tile(placement.picture, 2))
-            good = good[(boxes[good, 2:] > boxes[good, :2]).all(1)]  # The others lie in the padding.
-        good = good[: options.max_detections]
-        ids = classes[good].astype(int).tolist()
-        return Detections(
-            boxes[good].tolist(), scores[good].tolist(), ids, self._labels.names_of(ids), options.channel_order
-        )
+            survivors = non_maximum_suppression(
+                boxes[kept], classes[kept], self._options.iou_threshold, self._options.max_detections
+            )
+            kept = kept[survivors]
+        return kept
 
 
 def _yolo_steps(signature: Signature, layout: str, metadata_size: Any) -> list[dict[str, Any]] | None:
     """Return YOLO's preprocessing for a model that looks like a YOLO, and None for any other."""
-    # An output whose rank is not stated may be the one.
-    tables = [info for info in signature.outputs if not info.shape or len(info.shape) == 3]
-    if len(signature.inputs) != 1 or len(tables) != 1 or layout in ("paddle", "detr"):
+    # A YOLO gives its boxes in one output of three axes. An output of unknown rank may be that one.
+    box_outputs = [info for info in signature.outputs if not info.shape or len(info.shape) == 3]
+    if len(signature.inputs) != 1 or len(box_outputs) != 1 or layout in ("paddle", "detr"):
         return None
 
-    size = (signature.inputs[0].shape or ())[2:]
+    input_shape = signature.inputs[0].shape or ()
+    size = input_shape[2:]
     if not size or min(size) <= 0:
         size = metadata_size or _USUAL_YOLO_SIZE
     return [{"letterbox": {"size": size}}, {"normalize": {}}]
-
-
-def overlap(box: Array, others: Array) -> Array:
-    """Intersection over union."""
-    shared = (np.minimum(box[2:], others[:, 2:]) - np.maximum(box[:2], others[:, :2])).clip(0).prod(1)
-    union = (box[2:] - box[:2]).prod() + (others[:, 2:] - others[:, :2]).prod(1) - shared
-    return np.asarray(shared / np.maximum(union, 1e-9))
-
-
-def _suppress(boxes: Array, classes: Array, limit: float, most: int) -> list[int]:
-    """Of boxes that are sorted best first, those that no better one of their class overlaps."""
-    kept: list[int] = []
-    left = np.arange(len(boxes))
-    while len(left) and len(kept) < most:
-        best, left = left[0], left[1:]
-        kept.append(best)
-        left = left[(classes[left] != classes[best]) | (overlap(boxes[best], boxes[left]) <= limit)]
-    return kept

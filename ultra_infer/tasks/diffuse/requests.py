@@ -14,6 +14,8 @@ from ultra_infer.tasks.readers import RowPrompt, TextReader
 
 
 class DiffusionColumns(StrictModel):
+    """The columns of a batch job's row. `noise` names a file with an array in it."""
+
     prompt: RowPrompt | None = None
     seed: int | None = None
     noise: str | None = None
@@ -21,6 +23,8 @@ class DiffusionColumns(StrictModel):
 
 
 class PictureRequest(pydantic.BaseModel):
+    """The body of a request for a picture."""
+
     model_config = pydantic.ConfigDict(extra="forbid", strict=True)
 
     prompt: str | None = None

@@ -18,12 +18,12 @@ from ultra_infer.base.errors import InputError
 from ultra_infer.base.settings import StrictModel
 from ultra_infer.ir.tensor import Array
 
-Kind: TypeAlias = Literal["ddpm", "ddim", "euler"]
-KINDS: dict[str, Kind] = {"DDPMScheduler": "ddpm", "DDIMScheduler": "ddim", "EulerDiscreteScheduler": "euler"}
+SchedulerKind: TypeAlias = Literal["ddpm", "ddim", "euler"]
+KINDS: dict[str, SchedulerKind] = {"DDPMScheduler": "ddpm", "DDIMScheduler": "ddim", "EulerDiscreteScheduler": "euler"}
 """The supported schedulers, by the name of their class in diffusers."""
 
 _Spacing: TypeAlias = Literal["leading", "linspace", "trailing"]
-_DEFAULT_SPACINGS: dict[Kind, _Spacing] = {"ddpm": "leading", "ddim": "leading", "euler": "linspace"}
+_DEFAULT_SPACINGS: dict[SchedulerKind, _Spacing] = {"ddpm": "leading", "ddim": "leading", "euler": "linspace"}
 
 # The constants of the cosine schedule (Nichol and Dhariwal, 2021).
 _COSINE_OFFSET = 0.008
@@ -79,7 +79,7 @@ class NoiseLevel:
 class Schedule:
     """The noise levels of one run of `steps` steps, and the arithmetic that takes a sample from each to the next."""
 
-    def __init__(self, kind: Kind, config: SchedulerConfig, steps: int) -> None:
+    def __init__(self, kind: SchedulerKind, config: SchedulerConfig, steps: int) -> None:
         self._kind = kind
         self._config = config
         spacing = config.timestep_spacing or _DEFAULT_SPACINGS[kind]
@@ -87,10 +87,10 @@ class Schedule:
 
         self.levels = _noise_levels(kind, config, _timesteps(config, spacing, steps))
         """The steps in order, from the noisiest."""
-        self.start = 1.0
+        self.initial_noise_scale = 1.0
         """The factor by which the initial noise is multiplied."""
         if kind == "euler" and spacing != "leading":
-            self.start = math.sqrt(1 - self.levels[0].signal)
+            self.initial_noise_scale = math.sqrt(1 - self.levels[0].signal)
 
     def step(self, level: NoiseLevel, sample: Array, output: Array, noise: Callable[[], Array]) -> Array:
         """Return the next sample, given the denoiser's output for this one. Only DDPM calls `noise`, for new noise."""
@@ -152,7 +152,7 @@ def _timesteps(config: SchedulerConfig, spacing: _Spacing, steps: int) -> Array:
     return np.round(np.arange(train_steps, 0, -train_steps / steps))[:steps] - 1
 
 
-def _noise_levels(kind: Kind, config: SchedulerConfig, timesteps: Array) -> list[NoiseLevel]:
+def _noise_levels(kind: SchedulerKind, config: SchedulerConfig, timesteps: Array) -> list[NoiseLevel]:
     """Return each timestep with the signal that a sample has before and after it."""
     train_steps = config.num_train_timesteps
     trained_signals = np.cumprod(1 - _betas(config).astype(np.float32)).astype(np.float64)
