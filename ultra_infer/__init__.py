@@ -1,6 +1,7 @@
 """One model, any engine, the same answer or a clear refusal.
 
-Names load on first use, so importing this package imports neither onnx nor an engine.
+`load` returns a task for a model, and `Runtime` runs a single graph on arrays. Each public name is imported when it is
+first used, so importing this package imports neither onnx nor an engine.
 """
 
 import importlib
@@ -87,45 +88,66 @@ __all__ = [
     "load",
 ]
 
-_MODULES = {
-    "contract.backend": "Backend DeviceSupport Probe",
-    "contract.buffer": "Buffer HostBuffer",
-    "base.cache": "Cache",
-    "contract.defects": "Defect",
-    "contract.device_buffer": "DeviceBuffer",
-    "base.errors": "AccuracyWarning BackendUnavailableError ConfigError InferenceError InputError "
-    "ModelError UltraInferError UnsupportedError",
-    "compat.model_format": "ModelFormat",
-    "compat_runtime.built_with": "is_built_with_om is_built_with_openvino is_built_with_ort is_built_with_trt",
-    "compat_runtime.fd_tensor": "FDTensor",
-    "ir.graph": "Graph",
-    "contract.option": "RuntimeOption",
-    "ir.shapes": "ShapeRange",
-    "contract.state": "State StateSpec StateTensor",
-    "ir.tensor": "TensorInfo",
-    "deploy.loading": "load",
-    "runtime.graph_set": "GraphSet",
-    "runtime.runtime": "Runtime",
-    "tasks.model_task": "ModelTask",
-    "tasks.options": "Options",
-    "tasks.pipeline": "Pipeline",
-    "tasks.task": "Task",
-    "generation.config": "GenerationConfig",
-    "generation.sampling": "Sampler",
+_MODULE_BY_NAME = {
+    "AccuracyWarning": "base.errors",
+    "Backend": "contract.backend",
+    "BackendUnavailableError": "base.errors",
+    "Buffer": "contract.buffer",
+    "Cache": "base.cache",
+    "ConfigError": "base.errors",
+    "Defect": "contract.defects",
+    "DeviceBuffer": "contract.device_buffer",
+    "DeviceSupport": "contract.backend",
+    "FDTensor": "compat_runtime.fd_tensor",
+    "GenerationConfig": "generation.config",
+    "Graph": "ir.graph",
+    "GraphSet": "runtime.graph_set",
+    "HostBuffer": "contract.buffer",
+    "InferenceError": "base.errors",
+    "InputError": "base.errors",
+    "ModelError": "base.errors",
+    "ModelFormat": "compat.model_format",
+    "ModelTask": "tasks.model_task",
+    "Options": "tasks.options",
+    "Pipeline": "tasks.pipeline",
+    "Probe": "contract.backend",
+    "Runtime": "runtime.runtime",
+    "RuntimeOption": "contract.option",
+    "Sampler": "generation.sampling",
+    "ShapeRange": "ir.shapes",
+    "State": "contract.state",
+    "StateSpec": "contract.state",
+    "StateTensor": "contract.state",
+    "Task": "tasks.task",
+    "TensorInfo": "ir.tensor",
+    "UltraInferError": "base.errors",
+    "UnsupportedError": "base.errors",
+    "is_built_with_om": "compat_runtime.built_with",
+    "is_built_with_openvino": "compat_runtime.built_with",
+    "is_built_with_ort": "compat_runtime.built_with",
+    "is_built_with_trt": "compat_runtime.built_with",
+    "load": "deploy.loading",
 }
+"""The module of this package that defines each public name. The imports above say the same to a type checker."""
 
+# A library logs nothing unless the program that uses it sets up logging.
 logging.getLogger(__name__).addHandler(logging.NullHandler())
 
-if not TYPE_CHECKING:  # Hidden, so that a type checker still reports a misspelt name.
+# A type checker that saw `__getattr__` would accept any misspelt name.
+if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
+        """Import a public name when it is first used."""
         if name == "__version__":
             return importlib.import_module("importlib.metadata").version("ultra-infer")
-        for module, names in _MODULES.items():
-            if name in names.split():
-                globals()[name] = getattr(importlib.import_module(f"{__name__}.{module}"), name)
-                return globals()[name]
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        if name not in _MODULE_BY_NAME:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+        module = importlib.import_module(f"{__name__}.{_MODULE_BY_NAME[name]}")
+        value = getattr(module, name)
+        globals()[name] = value  # Python finds it there from now on, and no longer calls this function for it.
+        return value
 
     def __dir__() -> list[str]:
+        """List the public names, including those that have not been imported yet."""
         return list(__all__)

@@ -1,4 +1,8 @@
-"""The command line. Each command is a function in a module of its name."""
+"""The command line. Each command is a function in a module of its name, and its docstring is its help text.
+
+A command imports the library inside its function, so that `--help` does not wait for NumPy, ONNX or an engine.
+The exit status is 2 for a user's mistake or a bad input, and 1 for a check that has failed.
+"""
 
 import os
 import sys
@@ -22,10 +26,10 @@ from ultra_infer.cli import (
     trace,
     tune,
 )
-from ultra_infer.cli.console import complain, reporting
+from ultra_infer.cli.console import complain
+from ultra_infer.cli.library_messages import show_library_messages
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-for command in (
+_COMMANDS = (
     run.run,
     chat.chat,
     batch.batch,
@@ -40,12 +44,16 @@ for command in (
     conformance.conformance,
     trace.trace,
     diff.diff,
-):
+)
+"""The commands, in the order in which --help lists them."""
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+for command in _COMMANDS:
     app.command()(command)
 
 
-def _show_version(asked: bool) -> None:
-    if asked:
+def _print_version_and_exit(flag_is_set: bool) -> None:
+    if flag_is_set:
         from importlib.metadata import version
 
         typer.echo(f"ultra-infer {version('ultra-infer')}")
@@ -53,22 +61,27 @@ def _show_version(asked: bool) -> None:
 
 
 @app.callback()
-def _root(
+def _before_any_command(
     context: typer.Context,
     verbose: bool = typer.Option(False, "--verbose", "-v", help="Log each choice and each refusal."),
-    version: bool = typer.Option(False, "--version", callback=_show_version, is_eager=True, help="Show the version."),
+    version: bool = typer.Option(
+        False, "--version", callback=_print_version_and_exit, is_eager=True, help="Show the version."
+    ),
 ) -> None:
     """One model, any engine, the same answer or a clear refusal."""
-    context.with_resource(reporting(verbose))
+    context.with_resource(show_library_messages(verbose))
 
 
 def main() -> None:
-    """A user's mistake gets a short message and exit status 2."""
+    """Run the command line. A user's mistake gets a short message and the exit status 2, with no traceback."""
     try:
         app(prog_name="ultra-infer")
     except UltraInferError as error:
         complain(error)
         sys.exit(2)
     except OSError as error:
-        complain(f"{os.fsdecode(error.filename)}: {error.strerror}" if error.filename else error)
+        if error.filename:
+            complain(f"{os.fsdecode(error.filename)}: {error.strerror}")
+        else:
+            complain(error)
         sys.exit(2)

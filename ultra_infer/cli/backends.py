@@ -1,4 +1,4 @@
-"""`ultra-infer backends`."""
+"""The command `ultra-infer backends`, which lists the installed backends and what each finds on this machine."""
 
 from dataclasses import asdict
 from typing import Any
@@ -11,30 +11,43 @@ def backends(as_json: flags.Json = False) -> None:
     """List each backend with its devices and types, or why it is unusable."""
     from ultra_infer.contract import registry
 
-    reports = [_report(name) for name in registry.names()]
+    reports = [_probe_backend(name) for name in registry.names()]
     if as_json:
         say_json(reports)
         return
     for report in reports:
-        say(f"{report['name']} {report['version']}".strip() + ("" if report["usable"] else ": unusable"))
-        for kind, device in report["devices"].items():
-            rank = "only when named" if device["rank"] is None else f"rank {device['rank']}"
-            say(f"  {kind}: {', '.join(device['precisions'])} ({'; '.join(filter(None, [device['hardware'], rank]))})")
-            say(f"    dtypes: {' '.join(device['dtypes'])}")
-        for kind, reason in report["missing"].items():
-            say(f"  no {kind}: {reason}")
-        for note in report["notes"]:
-            say(f"  note: {note}")
+        _print_backend(report)
 
 
-def _report(name: str) -> dict[str, Any]:
+def _probe_backend(name: str) -> dict[str, Any]:
+    """Return a backend's entry in --json. A backend that cannot even be probed has the reason as its only note."""
     from ultra_infer.base.errors import BackendUnavailableError
     from ultra_infer.contract.backend import Probe
     from ultra_infer.contract.option import RuntimeOption
     from ultra_infer.runtime.selection import probe
 
     try:
-        found = probe(name, RuntimeOption())
+        findings = probe(name, RuntimeOption())
     except BackendUnavailableError as error:
-        found = Probe(notes=(str(error),))
-    return {"name": name, "usable": bool(found.devices), **asdict(found)}
+        findings = Probe(notes=(str(error),))
+    return {"name": name, "usable": bool(findings.devices), **asdict(findings)}
+
+
+def _print_backend(report: dict[str, Any]) -> None:
+    title = f"{report['name']} {report['version']}".strip()
+    say(title if report["usable"] else f"{title}: unusable")
+
+    for device_kind, support in report["devices"].items():
+        _print_device(device_kind, support)
+    for device_kind, reason in report["missing"].items():
+        say(f"  no {device_kind}: {reason}")
+    for note in report["notes"]:
+        say(f"  note: {note}")
+
+
+def _print_device(device_kind: str, support: dict[str, Any]) -> None:
+    details = "only when named" if support["rank"] is None else f"rank {support['rank']}"
+    if support["hardware"]:
+        details = f"{support['hardware']}; {details}"
+    say(f"  {device_kind}: {', '.join(support['precisions'])} ({details})")
+    say(f"    dtypes: {' '.join(support['dtypes'])}")

@@ -1,4 +1,4 @@
-"""`ultra-infer batch`."""
+"""The command `ultra-infer batch`, which runs a model on many inputs and can resume after an interruption."""
 
 import time
 from dataclasses import asdict
@@ -10,6 +10,7 @@ import typer
 from ultra_infer.base.errors import ConfigError
 from ultra_infer.cli import flags
 from ultra_infer.cli.console import say_json, status
+from ultra_infer.cli.overrides import describe_defaulting_to_fastest, overrides_from_flags
 
 
 def batch(
@@ -33,14 +34,27 @@ def batch(
 
     if workers and ray is None:
         raise ConfigError("--workers needs --ray. To run them on this machine, add --ray local.")
+
     start = time.perf_counter()
-    given = flags.overrides(
-        source, backend, device, precision, threads, backend_option, option, no_rebuild, trust_code=trust_code
+    overrides = overrides_from_flags(
+        source,
+        backend=backend,
+        device=device,
+        precision=precision,
+        threads=threads,
+        backend_options=backend_option,
+        options=option,
+        no_rebuild=no_rebuild,
+        trust_code=trust_code,
     )
-    summary = run_job(flags.or_fastest(source, given), inputs, output, ray, workers)
+    description = describe_defaulting_to_fastest(source, overrides)
+    summary = run_job(description, inputs, output, ray, workers)
+    seconds = time.perf_counter() - start
+
     if as_json:
         say_json(asdict(summary))
+    added_rows = summary.inputs - summary.resumed
     status(
         f"{output} has {summary.inputs:,} rows, {summary.failed:,} of them errors. "
-        f"This run added {summary.inputs - summary.resumed:,} in {time.perf_counter() - start:.1f} s."
+        f"This run added {added_rows:,} in {seconds:.1f} s."
     )

@@ -1,24 +1,40 @@
-"""`ultra-infer bench`."""
+"""The command `ultra-infer bench`, which prints a model's speed, memory and error on each backend and precision."""
 
-from typing import Annotated, Any
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from ultra_infer.cli import flags
 from ultra_infer.cli.console import say, say_json, say_table
+from ultra_infer.cli.overrides import overrides_from_flags
 
-_COLUMNS = {
-    "latency_ms": ("latency ms", "{:.4g}"),
-    "latency_quartiles_ms": ("quartiles", "{0[0]:.4g}-{0[1]:.4g}"),
-    "items_per_second": ("items/s", "{:,.1f}"),
-    "first_token_seconds": ("first token s", "{:.3f}"),
-    "prefill_tokens_per_second": ("prefill tokens/s", "{:,.0f}"),
-    "decode_tokens_per_second": ("decode tokens/s", "{:.1f}"),
-    "peak_memory_megabytes": ("memory MB", "{:,.0f}"),
-    "load_seconds": ("load s", "{:.1f}"),
-    "error": ("error", "{:.1e}"),
-    "kl": ("KL", "{:.4f}"),
-}
+if TYPE_CHECKING:
+    from ultra_infer.tasks.items import ItemReader
+
+
+@dataclass(frozen=True)
+class _Column:
+    """A column of the table: the key of its figure in a row, its title, and the format of its cells."""
+
+    key: str
+    title: str
+    cell_format: str
+
+
+_COLUMNS = (
+    _Column("latency_ms", "latency ms", "{:.4g}"),
+    _Column("latency_quartiles_ms", "quartiles", "{0[0]:.4g}-{0[1]:.4g}"),
+    _Column("items_per_second", "items/s", "{:,.1f}"),
+    _Column("first_token_seconds", "first token s", "{:.3f}"),
+    _Column("prefill_tokens_per_second", "prefill tokens/s", "{:,.0f}"),
+    _Column("decode_tokens_per_second", "decode tokens/s", "{:.1f}"),
+    _Column("peak_memory_megabytes", "memory MB", "{:,.0f}"),
+    _Column("load_seconds", "load s", "{:.1f}"),
+    _Column("error", "error", "{:.1e}"),
+    _Column("kl", "KL", "{:.4f}"),
+)
+"""The table has only those columns whose figures the task measures."""
 
 
 def bench(
@@ -36,29 +52,47 @@ def bench(
 ) -> None:
     """Measure latency, throughput, memory and error for each backend and precision."""
     from ultra_infer.cli.inputs import read_items
-    from ultra_infer.tools.bench import bench as measure
+    from ultra_infer.tools.bench import bench as measure_backends
 
-    given = flags.overrides(source, backend, device, precision, threads, backend_option, option, trust_code=trust_code)
-    read_sample = (lambda reader: read_items(reader, [sample])[0].value) if sample else None
-    rows = measure(source, given, read_sample, seconds)
+    overrides = overrides_from_flags(
+        source,
+        backend=backend,
+        device=device,
+        precision=precision,
+        threads=threads,
+        backend_options=backend_option,
+        options=option,
+        trust_code=trust_code,
+    )
+
+    def read_sample(reader: "ItemReader") -> Any:
+        assert sample is not None
+        return read_items(reader, [sample])[0].value
+
+    rows = measure_backends(source, overrides, read_sample if sample else None, seconds)
+
     if as_json:
         say_json(rows)
     else:
-        _show(rows)
+        _print_measurements([row for row in rows if not row["refused"]])
+        _print_refusals([row for row in rows if row["refused"]])
     if all(row["refused"] for row in rows):
         raise typer.Exit(2)
 
 
-def _show(rows: list[dict[str, Any]]) -> None:
-    measured = [row | {"peak_memory_megabytes": row["peak_memory_bytes"] / 1e6} for row in rows if not row["refused"]]
-    columns = {key: column for key, column in _COLUMNS.items() if measured and key in measured[0]}
-    say_table(
-        ["backend", "precision", *(title for title, _ in columns.values())],
-        (
-            [row["backend"], row["precision"], *(form.format(row[key]) for key, (_, form) in columns.items())]
-            for row in measured
-        ),
-    )
+def _print_measurements(rows: list[dict[str, Any]]) -> None:
+    rows = [row | {"peak_memory_megabytes": row["peak_memory_bytes"] / 1e6} for row in rows]
+    measured_keys = rows[0].keys() if rows else ()
+    columns = [column for column in _COLUMNS if column.key in measured_keys]
+
+    table = []
     for row in rows:
-        if row["refused"]:
-            say(f"{row['backend']} {row['precision']}: {row['refused']}")
+        figures = [column.cell_format.format(row[column.key]) for column in columns]
+        table.append([row["backend"], row["precision"], *figures])
+    titles = [column.title for column in columns]
+    say_table(["backend", "precision", *titles], table)
+
+
+def _print_refusals(rows: list[dict[str, Any]]) -> None:
+    for row in rows:
+        say(f"{row['backend']} {row['precision']}: {row['refused']}")

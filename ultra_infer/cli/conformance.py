@@ -1,6 +1,9 @@
-"""`ultra-infer conformance`."""
+"""The command `ultra-infer conformance`, which runs the suites that judge a backend and prints their results.
 
-from itertools import groupby
+The suite 'contract' checks that a backend keeps the backend contract. The suite 'operators' runs ONNX's own cases.
+"""
+
+import itertools
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -10,6 +13,7 @@ from ultra_infer.base.errors import ConfigError
 from ultra_infer.base.files import replacing
 from ultra_infer.cli import flags
 from ultra_infer.cli.console import say, say_json, say_table
+from ultra_infer.cli.overrides import parse_backend_options
 
 if TYPE_CHECKING:
     from ultra_infer.conformance import Result
@@ -32,7 +36,7 @@ def conformance(
     """Judge a backend. With --operators and no --backend, judge automatic selection on the operator cases."""
     from ultra_infer.conformance import reports, run_contract, run_operators
     from ultra_infer.conformance.results import FAILURES
-    from ultra_infer.contract.option import USUAL_DEVICE, RuntimeOption
+    from ultra_infer.contract.option import FASTEST, USUAL_DEVICE, RuntimeOption
     from ultra_infer.runtime.selection import probe
 
     if backend is None and not operators:
@@ -42,39 +46,58 @@ def conformance(
         device=device or USUAL_DEVICE,
         precision=precision,
         threads=threads,
-        backend_options=flags.by_backend(backend_option, backend),
+        backend_options=parse_backend_options(backend_option, backend),
         defects=defects or "apply",
     ).snapshot()
-    notes = probe(str(option.backend), option).notes if backend and option.backend != "fastest" else ()
+    notes = probe(str(option.backend), option).notes if backend and option.backend != FASTEST else ()
+
     suites = {}
-    if backend and not (operators and only):
+    wants_only_operators = operators and only
+    if backend and not wants_only_operators:
         suites["contract"] = run_contract(option, only)
     if operators:
         suites["operators"] = run_operators(option, only)
+
     if junit:
         with replacing(junit) as scratch:
             scratch.write_bytes(reports.as_junit(suites))
     if as_json:
         say_json({"backend": option.backend, "device": option.device, "notes": notes, **reports.as_json(suites)})
     else:
-        for name, results in suites.items():
-            _show(name, results, every_reason=bool(only))
+        for suite, results in suites.items():
+            _print_counts(suite, results)
+            _print_reasons(results, for_every_case=bool(only))
+            say()
         for note in notes:
             say(f"note: {note}")
-    if any(result.outcome in FAILURES for results in suites.values() for result in results):
+
+    all_results = itertools.chain.from_iterable(suites.values())
+    if any(result.outcome in FAILURES for result in all_results):
         raise typer.Exit(1)
 
 
-def _show(suite: str, results: "list[Result]", every_reason: bool) -> None:
+def _print_counts(suite: str, results: "list[Result]") -> None:
+    """Print a table of how often each outcome came, for each group of cases and in total."""
     from ultra_infer.conformance.reports import OUTCOMES, counts
+    from ultra_infer.conformance.results import PASSES
+
+    rows = []
+    for group, members in itertools.groupby(results, lambda result: result.group):
+        group_results = list(members)
+        all_passed = all(result.outcome in PASSES for result in group_results)
+        if suite == "operators" and all_passed:
+            continue  # Two hundred rows of operators that are right would hide the others.
+        rows.append([group, *counts(suite, group_results).values()])
+    rows.append(["total", *counts(suite, results).values()])
+    say_table([suite, *OUTCOMES[suite]], rows)
+
+
+def _print_reasons(results: "list[Result]", for_every_case: bool) -> None:
+    """Print why cases were unsupported, and then why cases failed. `for_every_case` adds all that did not pass."""
     from ultra_infer.conformance.results import FAILURES, PASSES
 
-    groups = [(group, list(found)) for group, found in groupby(results, lambda result: result.group)]
-    if suite == "operators":  # Two hundred rows that are all right would hide the rest.
-        groups = [(group, found) for group, found in groups if any(r.outcome not in PASSES for r in found)]
-    rows = [[group, *counts(suite, found).values()] for group, found in [*groups, ("total", results)]]
-    say_table([suite, *OUTCOMES[suite]], rows)
-    for result in sorted(results, key=lambda result: result.outcome in FAILURES):
-        if result.outcome in (*FAILURES, "unsupported") or (every_reason and result.outcome not in PASSES):
+    failures_last = sorted(results, key=lambda result: result.outcome in FAILURES)
+    for result in failures_last:
+        is_always_shown = result.outcome in FAILURES or result.outcome == "unsupported"
+        if is_always_shown or (for_every_case and result.outcome not in PASSES):
             say(f"{result.outcome}: {result.case}: {result.detail}")
-    say()

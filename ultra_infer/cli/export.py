@@ -1,4 +1,4 @@
-"""`ultra-infer export`."""
+"""The command `ultra-infer export`, which writes a deployment as a self-contained folder and lists its graphs."""
 
 from pathlib import Path
 from typing import Annotated
@@ -7,6 +7,7 @@ import typer
 
 from ultra_infer.cli import flags
 from ultra_infer.cli.console import say, say_json
+from ultra_infer.cli.overrides import overrides_from_flags
 
 
 def export(
@@ -25,18 +26,33 @@ def export(
 ) -> None:
     """Write a model folder, with its deploy.yaml, that runs offline on another machine."""
     from ultra_infer.deploy.description import describe
-    from ultra_infer.tools.export import export as write
+    from ultra_infer.tools.export import export as write_folder
 
-    given = flags.overrides(source, backend, device, precision, threads, backend_option, option, trust_code=trust_code)
-    files = write(describe(source, given), output, parts, graph)
-    sizes = {
-        path.relative_to(output.absolute()).as_posix(): sum(
-            f.stat().st_size for f in path.parent.iterdir() if f.name in (path.name, f"{path.name}.data")
-        )
-        for path in files
-    }
+    overrides = overrides_from_flags(
+        source,
+        backend=backend,
+        device=device,
+        precision=precision,
+        threads=threads,
+        backend_options=backend_option,
+        options=option,
+        trust_code=trust_code,
+    )
+    graph_files = write_folder(describe(source, overrides), output, parts, graph)
+
+    sizes = {}
+    for graph_file in graph_files:
+        name = graph_file.relative_to(output.absolute()).as_posix()
+        sizes[name] = _size_with_weights(graph_file)
+
     if as_json:
         say_json({"output": output, "graphs": sizes})
         return
     for name, size in sizes.items():
         say(f"{size / 1e6:9,.1f} MB  {output / name}")
+
+
+def _size_with_weights(graph_file: Path) -> int:
+    """Return the bytes of a graph's file, and of the file of external weights beside it if it has one."""
+    weights_file = graph_file.with_name(f"{graph_file.name}.data")
+    return sum(file.stat().st_size for file in (graph_file, weights_file) if file.exists())

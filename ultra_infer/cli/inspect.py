@@ -1,10 +1,19 @@
-"""`ultra-infer inspect`."""
+"""The command `ultra-infer inspect`, which describes each graph of a deployment and what each backend says to it."""
 
 import re
 from collections import defaultdict
+from typing import TYPE_CHECKING, Any
 
 from ultra_infer.cli import flags
 from ultra_infer.cli.console import say, say_json
+from ultra_infer.cli.overrides import overrides_from_flags
+
+if TYPE_CHECKING:
+    from ultra_infer.ir.tensor import TensorInfo
+    from ultra_infer.tools.inspection import GraphReport
+
+_MAX_SIMILAR_TENSORS = 4
+"""With more tensors than this that differ only by a number in their names, only the first is printed."""
 
 
 def inspect(
@@ -22,29 +31,67 @@ def inspect(
     from ultra_infer.deploy.resolving import resolve
     from ultra_infer.tools.inspection import inspect_graph
 
-    description = describe(
-        source, flags.overrides(source, backend, device, precision, threads, backend_option, trust_code=trust_code)
+    overrides = overrides_from_flags(
+        source,
+        backend=backend,
+        device=device,
+        precision=precision,
+        threads=threads,
+        backend_options=backend_option,
+        trust_code=trust_code,
     )
+    description = describe(source, overrides)
     deployment = resolve(description)
     with description.origin.blaming():
         reports = {role: inspect_graph(option, backend) for role, option in deployment.all_graphs().items()}
+
     if as_json:
-        graphs = {role: report.to_dict() for role, report in reports.items()}
-        only = next(iter(graphs.values())) if len(graphs) == 1 else {}
-        say_json({"name": description.name, "task": deployment.task.name, **only, "graphs": graphs})
+        say_json(_json_report(description.name, deployment.task.name, reports))
         return
     say(f"{description.name}: {deployment.task.name}")
     for role, report in reports.items():
-        say(f"\n{role}: {report.path}")
-        say(f"  size: {report.size_bytes / 1e6:,.1f} MB" + (f", opset {report.opset}" if report.opset else ""))
-        for side, infos in (("input", report.inputs), ("output", report.outputs)):
-            alike = defaultdict(list)  # A cache has the same tensors for each layer.
-            for info in infos:
-                alike[re.sub(r"\d+", "", info.name), info.dtype, info.shape].append(info)
-            for first, *others in alike.values():
-                for info in [first] if len(others) > 3 else [first, *others]:
-                    say(f"  {side} {info}" + f", and {len(others)} more like it" * (len(others) > 3))
-        if report.operators:
-            say(f"  operators: {', '.join(f'{name} {count}' for name, count in report.operators.items())}")
-        for name, objections in report.objections.items():
-            say(f"  {name}: " + ("\n    ".join(objections).removeprefix(f"{name} ") or "no objections"))
+        _print_graph(role, report)
+
+
+def _json_report(name: str, task_name: str, reports: "dict[str, GraphReport]") -> dict[str, Any]:
+    """Return what --json prints. The keys of a model's only graph are also at the top level."""
+    graphs = {role: report.to_dict() for role, report in reports.items()}
+    document: dict[str, Any] = {"name": name, "task": task_name}
+    if len(graphs) == 1:
+        document |= next(iter(graphs.values()))
+    document["graphs"] = graphs
+    return document
+
+
+def _print_graph(role: str, report: "GraphReport") -> None:
+    say(f"\n{role}: {report.path}")
+    size_line = f"  size: {report.size_bytes / 1e6:,.1f} MB"
+    if report.opset:
+        size_line += f", opset {report.opset}"
+    say(size_line)
+
+    _print_tensors("input", report.inputs)
+    _print_tensors("output", report.outputs)
+    if report.operators:
+        counts = [f"{operator} {count}" for operator, count in report.operators.items()]
+        say(f"  operators: {', '.join(counts)}")
+
+    for backend, objections in report.objections.items():
+        # An objection may start with the backend's name, which the line has already.
+        text = "\n    ".join(objections).removeprefix(f"{backend} ")
+        say(f"  {backend}: {text or 'no objections'}")
+
+
+def _print_tensors(label: str, tensors: "list[TensorInfo]") -> None:
+    """Print a line for each tensor. Many similar ones share a line, since a KV cache has the same for every layer."""
+    similar_tensors = defaultdict(list)
+    for tensor in tensors:
+        name_without_numbers = re.sub(r"\d+", "", tensor.name)
+        similar_tensors[name_without_numbers, tensor.dtype, tensor.shape].append(tensor)
+
+    for group in similar_tensors.values():
+        if len(group) > _MAX_SIMILAR_TENSORS:
+            say(f"  {label} {group[0]}, and {len(group) - 1} more like it")
+            continue
+        for tensor in group:
+            say(f"  {label} {tensor}")

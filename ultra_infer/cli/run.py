@@ -1,14 +1,19 @@
-"""`ultra-infer run`."""
+"""The command `ultra-infer run`, which loads a model and reads its inputs. `running.py` then runs and prints them."""
 
 import time
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from ultra_infer.base.errors import ConfigError
 from ultra_infer.cli import flags
 from ultra_infer.cli.console import status
+from ultra_infer.cli.overrides import describe_defaulting_to_fastest, overrides_from_flags
+
+if TYPE_CHECKING:
+    from ultra_infer.tasks.items import Item
+    from ultra_infer.tasks.task import Task
 
 
 def run(
@@ -29,33 +34,51 @@ def run(
     as_json: flags.Json = False,
 ) -> None:
     """Run a model on inputs, on the fastest backend unless one is named."""
-    from ultra_infer.cli.inputs import read_items
     from ultra_infer.cli.running import run_items, run_prompt
     from ultra_infer.deploy.loading import open_task
     from ultra_infer.deploy.resolving import resolve
 
-    start = time.perf_counter()
-    given = flags.overrides(
-        source, backend, device, precision, threads, backend_option, option, no_rebuild, defects, trust_code=trust_code
+    load_start = time.perf_counter()
+    overrides = overrides_from_flags(
+        source,
+        backend=backend,
+        device=device,
+        precision=precision,
+        threads=threads,
+        backend_options=backend_option,
+        options=option,
+        no_rebuild=no_rebuild,
+        defects=defects,
+        trust_code=trust_code,
     )
-    deployment = resolve(flags.or_fastest(source, given))
+    deployment = resolve(describe_defaulting_to_fastest(source, overrides))
     with open_task(deployment) as task:
-        loaded = time.perf_counter()
-        reader = task.item_reader()
-        if task.gives == "image" and not output:
-            raise ConfigError("this model makes a picture. Say where it goes, as in --output picture.png")
-        if reader.needs_input and not inputs:
-            raise ConfigError(f"the {task.task} task needs an INPUT")
-        items = read_items(reader, inputs or [])
-
+        run_start = time.perf_counter()
+        items = _check_and_read_inputs(task, inputs or [], output)
         if task.api == "chat":
             run_prompt(task, items[0], output, as_json)
             return
+
         failures = run_items(task, items, output, as_json, deployment.has_dumps)
+        # If the only item has failed, its error stays the last line.
         if len(items) > 1 or not failures:
+            load_seconds = run_start - load_start
+            run_milliseconds = (time.perf_counter() - run_start) * 1000
             status(
                 f"{task.backend_name} on {task.device}, {task.precision}: "
-                f"loaded in {loaded - start:.1f} s, ran in {(time.perf_counter() - loaded) * 1e3:.0f} ms"
+                f"loaded in {load_seconds:.1f} s, ran in {run_milliseconds:.0f} ms"
             )
     if failures:
         raise typer.Exit(2)
+
+
+def _check_and_read_inputs(task: "Task[Any, Any]", inputs: list[str], output: Path | None) -> "list[Item]":
+    """Return the items that the INPUT arguments name, after checking that the command has all that the task needs."""
+    from ultra_infer.cli.inputs import read_items
+
+    reader = task.item_reader()
+    if task.gives == "image" and not output:
+        raise ConfigError("this model makes a picture. Say where it goes, as in --output picture.png")
+    if reader.needs_input and not inputs:
+        raise ConfigError(f"the {task.task} task needs an INPUT")
+    return read_items(reader, inputs)

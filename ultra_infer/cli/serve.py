@@ -1,4 +1,4 @@
-"""`ultra-infer serve`."""
+"""The command `ultra-infer serve`, which starts the HTTP server in this process or on Ray Serve."""
 
 import os
 from typing import Annotated
@@ -9,9 +9,10 @@ from ultra_infer.base.errors import ConfigError
 from ultra_infer.base.extras import require
 from ultra_infer.cli import flags
 from ultra_infer.cli.console import status
-from ultra_infer.serving import API_KEY_VARIABLE, checked_key
+from ultra_infer.cli.overrides import overrides_from_flags
+from ultra_infer.serving.api_key import API_KEY_VARIABLE, validate_api_key
 
-_LOOPBACK = ("127.0.0.1", "::1", "localhost")
+_LOOPBACK_HOSTS = ("127.0.0.1", "::1", "localhost")
 
 
 def serve(
@@ -35,24 +36,33 @@ def serve(
     if replicas and ray is None:
         raise ConfigError("--replicas needs --ray. To run them on this machine, add --ray local.")
     require("serve", "starlette", "uvicorn", "prometheus_client")
-    key = checked_key(os.environ.get(API_KEY_VARIABLE) if api_key is None else api_key)
-    descriptions = [
-        describe(
-            one,
-            flags.overrides(
-                one, backend, device, precision, threads, backend_option, None, no_rebuild, trust_code=trust_code
-            ),
+    if api_key is None:
+        api_key = os.environ.get(API_KEY_VARIABLE)
+    api_key = validate_api_key(api_key)
+
+    descriptions = []
+    for source in configs:
+        overrides = overrides_from_flags(
+            source,
+            backend=backend,
+            device=device,
+            precision=precision,
+            threads=threads,
+            backend_options=backend_option,
+            no_rebuild=no_rebuild,
+            trust_code=trust_code,
         )
-        for one in configs
-    ]
-    if key is None and host not in _LOOPBACK:
+        descriptions.append(describe(source, overrides))
+
+    if api_key is None and host not in _LOOPBACK_HOSTS:
         status(f"warning: anyone who can reach {host} can use these models. Set {API_KEY_VARIABLE} to require a key.")
+
     if ray is None:
         from ultra_infer.serving import server
-        from ultra_infer.serving.service import Service
+        from ultra_infer.serving.service import ModelService
 
-        server.serve(Service(descriptions, key), host, port, status)
+        server.serve(ModelService(descriptions, api_key), host, port, report=status)
     else:
         from ultra_infer.serving import ray_serve
 
-        ray_serve.serve(descriptions, key, ray, replicas or 1, host, port, status)
+        ray_serve.serve(descriptions, api_key, address=ray, replicas=replicas or 1, host=host, port=port, tell=status)

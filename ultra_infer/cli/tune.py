@@ -1,5 +1,6 @@
-"""`ultra-infer tune`."""
+"""The command `ultra-infer tune`, which searches for the fastest deployment and prints what it has tried."""
 
+import math
 from dataclasses import asdict
 from enum import StrEnum
 from functools import partial
@@ -11,12 +12,18 @@ import typer
 from ultra_infer.base.errors import ConfigError
 from ultra_infer.cli import flags
 from ultra_infer.cli.console import complain, say, say_json, say_table, status
+from ultra_infer.cli.overrides import overrides_from_flags
 
 if TYPE_CHECKING:
     from ultra_infer.tools.tune.comparison import Verdict
+    from ultra_infer.tools.tune.tuning import TuningReport
+
+_FIGURE_TITLES = ("speed", "ms an item", "quartiles", "memory MB", "error")
 
 
-class Goal(StrEnum):
+class TuningGoal(StrEnum):
+    """The values of --goal: whether a candidate is timed on one item at a time, or on many."""
+
     latency = "latency"
     throughput = "throughput"
 
@@ -28,7 +35,9 @@ def tune(
         list[str] | None,
         typer.Argument(help="Images, folders, .npz files, texts, or rows files as for batch.", metavar="INPUT..."),
     ] = None,
-    goal: Annotated[Goal, typer.Option(case_sensitive=False, help="One item at a time, or many.")] = Goal.latency,
+    goal: Annotated[
+        TuningGoal, typer.Option(case_sensitive=False, help="One item at a time, or many.")
+    ] = TuningGoal.latency,
     seconds: Annotated[float, typer.Option(min=0, help="No candidate is begun after about this long.")] = 300,
     max_error: Annotated[float | None, typer.Option(min=0, help="The gate, in the task's terms.")] = None,
     backend: flags.Backend = None,
@@ -42,32 +51,65 @@ def tune(
 ) -> None:
     """Write the fastest deployment whose answers on your inputs stay within an error budget."""
     from ultra_infer.cli.inputs import read_samples
-    from ultra_infer.tools.tune.tuning import tune as search
+    from ultra_infer.tools.tune.tuning import tune as search_deployments
 
-    if not seconds >= 0 or not (max_error or 0) >= 0:
+    # Typer refuses a negative number, but lets NaN pass.
+    if math.isnan(seconds) or (max_error is not None and math.isnan(max_error)):
         raise ConfigError("--seconds and --max-error are numbers from 0")
-    given = flags.overrides(source, backend, device, precision, threads, backend_option, option, trust_code=trust_code)
-    found = search(
-        source, given, partial(read_samples, inputs or []), output, goal == Goal.throughput, seconds, max_error
+
+    overrides = overrides_from_flags(
+        source,
+        backend=backend,
+        device=device,
+        precision=precision,
+        threads=threads,
+        backend_options=backend_option,
+        options=option,
+        trust_code=trust_code,
     )
+    report = search_deployments(
+        source,
+        overrides,
+        read_items=partial(read_samples, inputs or []),
+        output=output,
+        throughput=goal == TuningGoal.throughput,
+        seconds=seconds,
+        max_error=max_error,
+    )
+
     if as_json:
-        say_json({"output": output if found.chosen else None, **asdict(found)})
+        say_json({"output": output if report.chosen else None, **asdict(report)})
     else:
-        header = ["candidate", "speed", "ms an item", "quartiles", "memory MB", "error", "verdict"]
-        say_table(header, map(_cells, found.candidates))
-        say("Each speed comes from timing in turns with the best so far. The milliseconds drift with the machine.")
-        apart = f"; {found.calibrated_on} others were set aside to calibrate" if found.calibrated_on else ""
-        say(f"The error is {found.gate}, at most {found.max_error:g}, on {found.judged_on} inputs{apart}.")
-    for note in found.notes:
+        _print_report(report)
+    for note in report.notes:
         status(f"warning: {note}")
-    if found.chosen is None:
+
+    if report.chosen is None:
         complain("no candidate that the flags allow has passed, so nothing is written")
         raise typer.Exit(1)
-    status(f"Wrote {output}: {found.chosen.candidate}, {found.chosen.speedup:.2f} times as fast as the reference")
+    status(f"Wrote {output}: {report.chosen.candidate}, {report.chosen.speedup:.2f} times as fast as the reference")
 
 
-def _cells(row: "Verdict") -> list[str]:
-    if row.quartiles is None or row.peak_memory_bytes is None:
-        return [row.candidate, *[""] * 5, row.verdict]
-    times = [f"{row.speedup:.2f}x", f"{row.milliseconds:.4g}", "{:.4g}-{:.4g}".format(*row.quartiles)]
-    return [row.candidate, *times, f"{row.peak_memory_bytes / 1e6:,.0f}", f"{row.error:.2g}", row.verdict]
+def _print_report(report: "TuningReport") -> None:
+    rows = [[verdict.candidate, *_figures(verdict), verdict.verdict] for verdict in report.candidates]
+    say_table(["candidate", *_FIGURE_TITLES, "verdict"], rows)
+    say("Each speed comes from timing in turns with the best so far. The milliseconds drift with the machine.")
+
+    error_line = f"The error is {report.gate}, at most {report.max_error:g}, on {report.judged_on} inputs"
+    if report.calibrated_on:
+        error_line += f"; {report.calibrated_on} others were set aside to calibrate"
+    say(f"{error_line}.")
+
+
+def _figures(verdict: "Verdict") -> list[str]:
+    """Return a candidate's cells under `_FIGURE_TITLES`. They are empty if it was not timed."""
+    if verdict.quartiles is None or verdict.peak_memory_bytes is None:
+        return ["" for _ in _FIGURE_TITLES]
+    lower_quartile, upper_quartile = verdict.quartiles
+    return [
+        f"{verdict.speedup:.2f}x",
+        f"{verdict.milliseconds:.4g}",
+        f"{lower_quartile:.4g}-{upper_quartile:.4g}",
+        f"{verdict.peak_memory_bytes / 1e6:,.0f}",
+        f"{verdict.error:.2g}",
+    ]

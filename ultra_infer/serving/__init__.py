@@ -1,12 +1,6 @@
-"""The HTTP server. docs/serving.md describes its routes."""
+"""The HTTP server. docs/serving.md describes its routes.
 
-from ultra_infer.base.errors import ConfigError
-
-API_KEY_VARIABLE = "ULTRA_INFER_API_KEY"
-
-
-def checked_key(key: str | None) -> str | None:
-    """An empty key is most likely a secret that failed to arrive, and must not leave the server open."""
-    if key is not None and not (key.strip() and key.isascii() and key.strip().isprintable()):
-        raise ConfigError(f"the API key (--api-key or {API_KEY_VARIABLE}) is empty, or is not printable ASCII")
-    return key and key.strip()
+A request is matched to a route in `app.py`, and checked and counted in `endpoint.py`. The route's handler parses it and
+puts it in a model's queue (`batcher.py`), whose threads run it on the task (`work.py`). The handlers are in
+`completions.py`, `model_routes.py` and `inference_protocol.py`.
+"""

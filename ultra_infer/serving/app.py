@@ -1,12 +1,6 @@
-"""The routes, as an ASGI application and as an OpenAPI document."""
-
-import re
-from dataclasses import dataclass
-from importlib.metadata import version
-from typing import Any
+"""The table of the server's routes, and the ASGI application that serves them."""
 
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
-from pydantic.json_schema import models_json_schema
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
@@ -14,98 +8,83 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import Lifespan
 
-from ultra_infer.serving import completions, inference_protocol, models
-from ultra_infer.serving.call import Call, Endpoint, Handler
-from ultra_infer.serving.fields import Fields
+from ultra_infer.serving import completions, inference_protocol, model_routes
+from ultra_infer.serving.context import RequestContext
+from ultra_infer.serving.endpoint import Handler, RouteEndpoint, RouteSpec
+from ultra_infer.serving.errors import error_reply
+from ultra_infer.serving.fields import RequestFields
 from ultra_infer.serving.openai_requests import ChatRequest, CompletionRequest, EmbeddingRequest
-from ultra_infer.serving.replies import error_reply, reply
-from ultra_infer.serving.service import Service
+from ultra_infer.serving.openapi import openapi_document
+from ultra_infer.serving.replies import json_reply
+from ultra_infer.serving.service import ModelService
 
 
-@dataclass(frozen=True)
-class _Route:
-    path: str
-    handler: Handler
-    body: type[Fields] | None = None
-    """The JSON that is posted to it, where that is the same for every model."""
-    takes_item: bool = False
-    """Whether a task's item is posted to it, in the form that the task reads."""
-    needs_key: bool = True
-
-    @property
-    def method(self) -> str:
-        return "POST" if self.body or self.takes_item else "GET"
+async def metrics(context: RequestContext) -> Response:
+    """Reply with the metrics, in Prometheus's text format."""
+    return Response(generate_latest(context.service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
 
-async def metrics(call: Call) -> Response:
-    """Prometheus metrics."""
-    return Response(generate_latest(call.service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+async def openapi(context: RequestContext) -> Response:
+    """Reply with the OpenAPI document of all routes."""
+    return json_reply(openapi_document(_ROUTES, context.service))
 
 
-async def openapi(call: Call) -> Response:
-    """This document."""
-    readers = [model.task.item_reader() for model in list(call.service.models.values())]
-    item_schemas = list(dict.fromkeys(reader.request_schema for reader in readers if reader.request_schema))
-    bodies = dict.fromkeys([*(route.body for route in _ROUTES if route.body), *item_schemas])
-    references, schemas = models_json_schema(
-        [(body, "validation") for body in bodies], ref_template="#/components/schemas/{model}"
-    )
-    examples = {"name": list(call.service.descriptions), "version": ["1"]}
-    paths = {}
-    for route in _ROUTES:
-        path = route.path.replace(":path", "")
-        operation: dict[str, Any] = {
-            "summary": route.handler.__doc__,
-            "parameters": [
-                {"name": name, "in": "path", "required": True, "schema": {"type": "string", "examples": examples[name]}}
-                for name in re.findall(r"{(\w+)}", path)
-            ],
-            "responses": {"200": {"description": "The answer."}, "default": {"description": "An error."}},
-        }
-        if route.body:
-            content = {"application/json": {"schema": references[route.body, "validation"]}}
-            operation["requestBody"] = {"required": True, "content": content}
-        if route.takes_item:
-            known = [references[schema, "validation"] for schema in item_schemas]
-            content = {
-                "application/json": {"schema": {"anyOf": [*known, {}]}},
-                "application/octet-stream": {"schema": {"type": "string", "format": "binary"}},
-            }
-            operation["requestBody"] = {"required": True, "content": content}
-        paths[path] = {route.method.lower(): operation}
-    info = {"title": "ultra-infer", "version": version("ultra-infer")}
-    return reply({"openapi": "3.1.0", "info": info, "paths": paths, "components": {"schemas": schemas["$defs"]}})
+def _with_and_without_version(
+    suffix: str, handler: Handler, summary: str, body_schema: type[RequestFields] | None = None
+) -> list[RouteSpec]:
+    """Return the two routes that the Open Inference Protocol has for each thing that is asked of a model."""
+    return [
+        RouteSpec("/v2/models/{name:path}/versions/{version}" + suffix, handler, summary, body_schema),
+        RouteSpec("/v2/models/{name:path}" + suffix, handler, summary, body_schema),
+    ]
 
 
-# A name may hold a slash, so the longer paths come first.
-_MODEL_PATHS = ("/v2/models/{name:path}/versions/{version}", "/v2/models/{name:path}")
+# The first route that matches wins. A model's name may hold a slash, so the longer paths come first.
 _ROUTES = (
-    _Route("/v1/embeddings", models.embeddings, EmbeddingRequest),
-    _Route("/v1/chat/completions", completions.chat_completions, ChatRequest),
-    _Route("/v1/completions", completions.completions, CompletionRequest),
-    _Route("/v1/models/{name:path}/predict", models.predict, takes_item=True),
-    _Route("/v1/models", models.list_models),
-    _Route("/v1/models/{name:path}", models.retrieve_model),
-    *(_Route(f"{path}/infer", inference_protocol.infer, inference_protocol.InferRequest) for path in _MODEL_PATHS),
-    *(_Route(f"{path}/ready", inference_protocol.model_ready) for path in _MODEL_PATHS),
-    *(_Route(path, inference_protocol.model_metadata) for path in _MODEL_PATHS),
-    _Route("/v2/health/live", inference_protocol.live, needs_key=False),
-    _Route("/v2/health/ready", inference_protocol.ready, needs_key=False),
-    _Route("/v2", inference_protocol.server_metadata),
-    _Route("/metrics", metrics),
-    _Route("/openapi.json", openapi),
+    RouteSpec("/v1/embeddings", model_routes.embeddings, "A vector for each text.", EmbeddingRequest),
+    RouteSpec("/v1/chat/completions", completions.chat_completions, "Answers a conversation.", ChatRequest),
+    RouteSpec(
+        "/v1/completions",
+        completions.completions,
+        "Goes on from a text, without the chat template.",
+        CompletionRequest,
+    ),
+    RouteSpec(
+        "/v1/models/{name:path}/predict",
+        model_routes.predict,
+        "A task's result for the item in the body: JSON, or a PNG where the result is a picture.",
+        takes_item=True,
+    ),
+    RouteSpec("/v1/models", model_routes.list_models, "The models that are ready."),
+    RouteSpec("/v1/models/{name:path}", model_routes.retrieve_model, "One model's task, backend and precision."),
+    *_with_and_without_version(
+        "/infer", inference_protocol.infer, "Runs a bare model on tensors.", inference_protocol.InferRequest
+    ),
+    *_with_and_without_version("/ready", inference_protocol.model_ready, "Whether one model is loaded and warm."),
+    *_with_and_without_version(
+        "", inference_protocol.model_metadata, "A model's backend, and the tensors of a bare model."
+    ),
+    RouteSpec("/v2/health/live", inference_protocol.live, "Whether the server answers at all.", needs_key=False),
+    RouteSpec(
+        "/v2/health/ready",
+        inference_protocol.ready,
+        "Whether every model is loaded and warm, and the server is not stopping.",
+        needs_key=False,
+    ),
+    RouteSpec("/v2", inference_protocol.server_metadata, "The server's name, version and extensions."),
+    RouteSpec("/metrics", metrics, "Prometheus metrics."),
+    RouteSpec("/openapi.json", openapi, "This document."),
 )
 
 
-def create_app(service: Service, lifespan: Lifespan[Starlette] | None = None) -> Starlette:
-    routes = [
-        Route(route.path, Endpoint(service, route.handler, route.needs_key), methods=[route.method])
-        for route in _ROUTES
-    ]
-    app = Starlette(routes=routes, exception_handlers={HTTPException: _no_such_route}, lifespan=lifespan)
+def create_app(service: ModelService, lifespan: Lifespan[Starlette] | None = None) -> Starlette:
+    """Return the ASGI application for a service, whose models need not be loaded yet."""
+    routes = [Route(route.path, RouteEndpoint(service, route), methods=[route.method]) for route in _ROUTES]
+    app = Starlette(routes=routes, exception_handlers={HTTPException: _routing_error_reply}, lifespan=lifespan)
     app.router.redirect_slashes = False  # A redirect would be built from the client's own Host header.
     return app
 
 
-async def _no_such_route(request: Request, error: Exception) -> Response:
+async def _routing_error_reply(request: Request, error: Exception) -> Response:
+    """Answer an unknown path or a wrong method in the protocol's shape, where Starlette would send plain text."""
     return error_reply(request.scope["path"], error)

@@ -1,4 +1,7 @@
-"""A bounded queue in front of a model, whose threads take requests off it in batches."""
+"""Dynamic batching: a bounded queue in front of a model, whose threads take requests off it in batches.
+
+Handlers submit requests from the event loop, and get each answer back there through a future.
+"""
 
 import asyncio
 import contextlib
@@ -10,121 +13,175 @@ from dataclasses import dataclass
 from typing import Any
 
 from ultra_infer.deploy.serve_settings import ServeSettings
-from ultra_infer.serving.metrics import Metrics
-from ultra_infer.serving.replies import Refusal
+from ultra_infer.serving.errors import RequestError
+from ultra_infer.serving.metrics import ServerMetrics
 
-_LONE_REQUESTS = 4
-"""After this many in a row have met no other, waiting only slows the one client down."""
+_MAX_LONE_REQUESTS = 4
+"""After this many requests in a row have run alone, there seems to be one client, and waiting only slows it down."""
 
 
 @dataclass(frozen=True)
-class Work:
+class BatchRunner:
     """How a model's requests are run."""
 
     run: Callable[[list[Any]], Sequence[Any]]
-    """For each request, its answer or its error."""
+    """It takes a batch of requests, and returns the answer or the error of each."""
     batch_size: int
+    """The most items in a batch. A request that has more than that runs alone."""
     threads: int
+    """How many batches may run at once."""
 
 
 @dataclass(frozen=True, eq=False)
 class _Job:
+    """A request in the queue."""
+
     request: Any
-    size: int
+    item_count: int
     answer: asyncio.Future[Any]
-    arrived: float
+    arrival_time: float
 
 
-class Batcher:
-    def __init__(self, name: str, work: Work, settings: ServeSettings, metrics: Metrics) -> None:
-        self._name, self._work, self._settings = name, work, settings
-        self._jobs: deque[_Job] = deque()
-        self._changed = threading.Condition()
-        self._items, self._lone, self._closed = 0, 0, False
-        self._sizes, self._waits = metrics.batch_size.labels(name), metrics.queue_seconds.labels(name)
-        self._running = metrics.running.labels(name)
-        metrics.waiting.labels(name).set_function(lambda: len(self._jobs))
-        self._threads = [threading.Thread(target=self._serve, name=name, daemon=True) for _ in range(work.threads)]
+class RequestBatcher:
+    """One model's queue of requests, and the threads that run them. The threads start at once."""
+
+    def __init__(self, name: str, runner: BatchRunner, settings: ServeSettings, metrics: ServerMetrics) -> None:
+        self._name = name
+        self._runner = runner
+        self._settings = settings
+
+        self._queue_changed = threading.Condition()
+        self._queue: deque[_Job] = deque()
+        self._queued_items = 0
+        self._lone_requests = 0
+        self._closed = False
+
+        self._batch_size_metric = metrics.batch_size.labels(name)
+        self._queue_seconds_metric = metrics.queue_seconds.labels(name)
+        self._running_metric = metrics.requests_running.labels(name)
+        metrics.requests_waiting.labels(name).set_function(lambda: len(self._queue))
+
+        self._threads = [
+            threading.Thread(target=self._run_until_closed, name=name, daemon=True) for _ in range(runner.threads)
+        ]
         for thread in self._threads:
             thread.start()
 
     def check_room(self) -> None:
-        if len(self._jobs) >= self._settings.max_queue:
+        """Raise a 429 if the queue is full."""
+        if len(self._queue) >= self._settings.max_queue:
             message = f"{self._name} has {self._settings.max_queue} requests waiting, which is its limit. Try again."
-            raise Refusal(429, message, "queue_full")
+            raise RequestError(429, message, "queue_full")
 
-    def submit(self, request: Any, size: int = 1) -> asyncio.Future[Any]:
-        """`size` is how many items it adds to a batch. Cancelling the future gives up its place in the queue."""
-        job = _Job(request, size, asyncio.get_running_loop().create_future(), time.monotonic())
-        with self._changed:
+    def submit(self, request: Any, item_count: int = 1) -> asyncio.Future[Any]:
+        """Queue a request that adds `item_count` items to a batch, and return the future of its answer.
+
+        Cancelling the future gives up the request's place in the queue.
+        """
+        job = _Job(request, item_count, asyncio.get_running_loop().create_future(), time.monotonic())
+        with self._queue_changed:
             self.check_room()
-            self._jobs.append(job)
-            self._items += size
-            if len(self._jobs) == 1 or self._items >= self._work.batch_size:
-                self._changed.notify()
-        # Not a closure over the job, which would tie its tensors into a cycle.
-        job.answer.add_done_callback(self._withdraw)
+            self._queue.append(job)
+            self._queued_items += item_count
+            # A thread has news only if a batch's waiting time starts now, or if the batch is full.
+            if len(self._queue) == 1 or self._queued_items >= self._runner.batch_size:
+                self._queue_changed.notify()
+
+        # A closure over the job would tie its tensors into a reference cycle.
+        job.answer.add_done_callback(self._remove_if_cancelled)
         return job.answer
 
     def close(self) -> None:
-        """Returns once what was accepted has been run."""
-        with self._changed:
+        """Run the requests that are still queued, and then stop the threads."""
+        with self._queue_changed:
             self._closed = True
-            self._changed.notify_all()
+            self._queue_changed.notify_all()
         for thread in self._threads:
             thread.join()
 
-    def _withdraw(self, answer: asyncio.Future[Any]) -> None:
-        if answer.cancelled():
-            with self._changed:
-                if job := next((job for job in self._jobs if job.answer is answer), None):
-                    self._jobs.remove(job)
-                    self._items -= job.size
+    def _remove_if_cancelled(self, answer: asyncio.Future[Any]) -> None:
+        if not answer.cancelled():
+            return
+        with self._queue_changed:
+            for job in self._queue:
+                if job.answer is answer:
+                    self._queue.remove(job)
+                    self._queued_items -= job.item_count
+                    return
 
-    def _serve(self) -> None:
-        while jobs := self._take():
-            self._running.inc(len(jobs))
-            answers = self._run([job.request for job in jobs])
-            self._running.dec(len(jobs))
-            self._lone = 0 if len(jobs) > 1 or self._jobs else self._lone + 1
-            with contextlib.suppress(RuntimeError):  # The loop is closed, so nobody waits.
-                jobs[0].answer.get_loop().call_soon_threadsafe(_deliver, jobs, answers)
-            del jobs, answers
+    def _run_until_closed(self) -> None:
+        while True:
+            jobs = self._wait_for_batch()
+            if not jobs:
+                return
+            self._run_batch(jobs)
+            del jobs  # Their tensors would otherwise stay in memory for as long as the thread is idle.
 
-    def _take(self) -> list[_Job]:
-        with self._changed:
-            while (wait := self._time_to_wait()) != 0:
-                self._changed.wait(wait)
-            jobs, size = list[_Job](), 0
-            while self._jobs and (not jobs or size + self._jobs[0].size <= self._work.batch_size):
-                jobs.append(self._jobs.popleft())
-                size += jobs[-1].size
-                self._waits.observe(time.monotonic() - jobs[-1].arrived)
-            self._items -= size
-            if self._jobs:
-                self._changed.notify()
+    def _wait_for_batch(self) -> list[_Job]:
+        """Return the next batch once it is due. It is empty only when the queue is closed and drained."""
+        with self._queue_changed:
+            timeout = self._seconds_until_due()
+            while timeout != 0:
+                self._queue_changed.wait(timeout)
+                timeout = self._seconds_until_due()
+
+            jobs: list[_Job] = []
+            item_count = 0
+            while self._queue:
+                job = self._queue[0]
+                if jobs and item_count + job.item_count > self._runner.batch_size:
+                    break
+                jobs.append(self._queue.popleft())
+                item_count += job.item_count
+                self._queue_seconds_metric.observe(time.monotonic() - job.arrival_time)
+            self._queued_items -= item_count
+
+            if self._queue:  # Another thread may take what is left.
+                self._queue_changed.notify()
+
         if jobs:
-            self._sizes.observe(size)
+            self._batch_size_metric.observe(item_count)
         return jobs
 
-    def _time_to_wait(self) -> float | None:
-        """None is until something changes."""
-        if not self._jobs:
-            return 0 if self._closed else None
-        if self._closed or self._items >= self._work.batch_size or self._lone >= _LONE_REQUESTS:
+    def _seconds_until_due(self) -> float | None:
+        """Return how long to wait before taking a batch. None means until the queue changes."""
+        if self._closed:
             return 0
-        return max(0, self._jobs[0].arrived + self._settings.max_wait_ms / 1000 - time.monotonic())
+        if not self._queue:
+            return None
+        if self._queued_items >= self._runner.batch_size or self._lone_requests >= _MAX_LONE_REQUESTS:
+            return 0
+        deadline = self._queue[0].arrival_time + self._settings.max_wait_ms / 1000
+        return max(0, deadline - time.monotonic())
 
-    def _run(self, requests: list[Any]) -> Sequence[Any]:
+    def _run_batch(self, jobs: list[_Job]) -> None:
+        """Run a batch, and hand its answers to the event loop."""
+        self._running_metric.inc(len(jobs))
+        answers = self._run_isolating_errors([job.request for job in jobs])
+        self._running_metric.dec(len(jobs))
+
+        if len(jobs) == 1 and not self._queue:
+            self._lone_requests += 1
+        else:
+            self._lone_requests = 0
+
+        with contextlib.suppress(RuntimeError):  # The event loop is closed, so nobody waits for the answers.
+            jobs[0].answer.get_loop().call_soon_threadsafe(_resolve_futures, jobs, answers)
+
+    def _run_isolating_errors(self, requests: list[Any]) -> Sequence[Any]:
+        """Return each request's answer or error. If the batch fails, each runs again alone, so only bad ones fail."""
         try:
-            return self._work.run(requests)
-        except Exception as error:  # Each is run again alone, so that only the guilty one fails.
-            return [error] if len(requests) == 1 else [self._run([request])[0] for request in requests]
+            return self._runner.run(requests)
+        except Exception as error:
+            if len(requests) == 1:
+                return [error]
+            return [self._run_isolating_errors([request])[0] for request in requests]
 
 
-def _deliver(jobs: list[_Job], answers: Sequence[Any]) -> None:
+def _resolve_futures(jobs: list[_Job], answers: Sequence[Any]) -> None:
+    """Give each job's future its answer or its error. This runs in the event loop."""
     for job, answer in zip(jobs, answers, strict=True):
-        if job.answer.done():
+        if job.answer.done():  # It was cancelled while the batch ran.
             continue
         if isinstance(answer, Exception):
             job.answer.set_exception(answer)

@@ -1,4 +1,4 @@
-"""OpenAI's chat and text completions, whole or as server-sent events."""
+"""The handlers of OpenAI's chat and text completions, which reply in one piece or with server-sent events."""
 
 import time
 import uuid
@@ -9,99 +9,150 @@ from starlette.responses import Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
 from ultra_infer.generation.results import Generation
-from ultra_infer.serving.call import Call
-from ultra_infer.serving.fields import json_object
-from ultra_infer.serving.generation import Choice, Event, Generations
+from ultra_infer.serving.completion_job import ChoiceEvent, ChoiceSpec, CompletionJob
+from ultra_infer.serving.context import RequestContext
+from ultra_infer.serving.errors import as_request_error
 from ultra_infer.serving.openai_requests import ChatRequest, CompletionRequest, GenerationRequest
-from ultra_infer.serving.replies import as_json, as_refusal, reply
-from ultra_infer.serving.service import Model
+from ultra_infer.serving.replies import json_bytes, json_reply
+from ultra_infer.serving.service import ServedModel
 
-_COMPLETION_TOKENS = 16
-"""OpenAI's default for a text completion."""
-
-
-async def chat_completions(call: Call) -> Response:
-    """Answers a conversation."""
-    request = ChatRequest.parse(json_object(await call.body(call.service.largest_body)))
-    model, messages = call.model(request.model, "chat"), request.conversation()
-    configs = request.configs(request.max_completion_tokens or request.max_tokens)
-    return await _complete(call, model, request, [Choice(messages, config, is_chat=True) for config in configs])
+_DEFAULT_COMPLETION_TOKENS = 16
+"""OpenAI's default for the `max_tokens` of a text completion. A deployment's `max_new_tokens` replaces it."""
 
 
-async def completions(call: Call) -> Response:
-    """Goes on from a text, without the chat template."""
-    request = CompletionRequest.parse(json_object(await call.body(call.service.largest_body)))
-    model = call.model(request.model, "chat")
-    usual = None if model.description.settings.options.get("max_new_tokens") else _COMPLETION_TOKENS
-    configs = request.configs(request.max_tokens or usual, request.echo)
-    choices = [Choice(prompt, config, is_chat=False) for prompt in request.prompts() for config in configs]
-    return await _complete(call, model, request, choices)
+async def chat_completions(context: RequestContext) -> Response:
+    """Reply with the next message of a conversation."""
+    request = ChatRequest.from_body(await context.read_body(context.service.max_body_bytes))
+    model = context.find_model(request.model, api="chat")
+
+    messages = request.conversation()
+    configs = request.generation_configs(request.max_completion_tokens or request.max_tokens)
+    choices = [ChoiceSpec(messages, config, is_chat=True) for config in configs]
+    return await _complete(context, model, request, choices)
 
 
-async def _complete(call: Call, model: Model, request: GenerationRequest, choices: Sequence[Choice]) -> Response:
-    chat = isinstance(request, ChatRequest)
-    head = {
-        "id": f"{'chatcmpl' if chat else 'cmpl'}-{uuid.uuid4().hex}",
-        "object": "chat.completion" + ".chunk" * request.stream if chat else "text_completion",
-        "created": int(time.time()),
-        "model": model.name,
-    }
-    events = Generations(call, model, choices, with_pieces=request.stream).events()
-    first = await anext(events)  # A refused prompt gets its status before any header is sent.
+async def completions(context: RequestContext) -> Response:
+    """Reply with the continuation of each prompt, to which no chat template is applied."""
+    request = CompletionRequest.from_body(await context.read_body(context.service.max_body_bytes))
+    model = context.find_model(request.model, api="chat")
+
+    max_tokens = request.max_tokens
+    if max_tokens is None and not model.description.settings.options.get("max_new_tokens"):
+        max_tokens = _DEFAULT_COMPLETION_TOKENS
+    configs = request.generation_configs(max_tokens, request.echo)
+    choices = [ChoiceSpec(prompt, config, is_chat=False) for prompt in request.prompts() for config in configs]
+    return await _complete(context, model, request, choices)
+
+
+async def _complete(
+    context: RequestContext, model: ServedModel, request: GenerationRequest, choices: Sequence[ChoiceSpec]
+) -> Response:
+    """Generate the choices, and return the reply in the form that the request asks for."""
+    envelope = _envelope(request, model.name)
+    events = CompletionJob(context, model, choices, streams_text=request.stream).events()
+    # The status is sent with the headers, so they wait until the model has accepted the first prompt.
+    first_event = await anext(events)
     if request.stream:
-        return _EventStream(_chunks(head, request, first, events), headers={"Cache-Control": "no-cache"})
-    results = [result async for _, result in events if isinstance(result, Generation)]
-    answers = [
-        _choice(
-            index, result, {"message": {"role": "assistant", "content": result.text}} if chat else {"text": result.text}
-        )
-        for index, result in enumerate(results)
-    ]
-    return reply(head | {"choices": answers, "usage": _usage(results, request.n)})
+        chunks = _stream_chunks(request, envelope, first_event, events)
+        return _EventStreamResponse(chunks, headers={"Cache-Control": "no-cache"})
+
+    results = [event.result async for event in events if event.result is not None]
+    finished_choices = [_finished_choice(request, index, result) for index, result in enumerate(results)]
+    return json_reply(envelope | {"choices": finished_choices, "usage": _usage(results, request.n)})
 
 
-async def _chunks(
-    head: dict[str, Any], request: GenerationRequest, first: Event, events: AsyncIterator[Event]
+def _envelope(request: GenerationRequest, model_name: str) -> dict[str, Any]:
+    """Return the fields that start a reply, or each chunk of a streamed one."""
+    if isinstance(request, ChatRequest):
+        id_prefix = "chatcmpl"
+        object_type = "chat.completion.chunk" if request.stream else "chat.completion"
+    else:
+        id_prefix = "cmpl"
+        object_type = "text_completion"
+    return {
+        "id": f"{id_prefix}-{uuid.uuid4().hex}",
+        "object": object_type,
+        "created": int(time.time()),
+        "model": model_name,
+    }
+
+
+async def _stream_chunks(
+    request: GenerationRequest, envelope: dict[str, Any], first_event: ChoiceEvent, events: AsyncIterator[ChoiceEvent]
 ) -> AsyncIterator[bytes]:
+    """Yield a chunk for each event, then the usage if it was asked for, and then the mark of the end."""
+    include_usage = request.stream_options.include_usage
+    if include_usage:
+        envelope = envelope | {"usage": None}
+
     results: list[Generation] = []
-    with_usage = request.stream_options.include_usage
-    head = head | {"usage": None} if with_usage else head
-    event: Event | None = first
+    event: ChoiceEvent | None = first_event
     try:
-        while event:
-            index, news = event
-            result, text = (news, "") if isinstance(news, Generation) else (None, news)
-            results += [result] if result else []
-            delta = {} if result else {"content": text} if text else {"role": "assistant", "content": ""}
-            content: dict[str, Any] = {"delta": delta} if isinstance(request, ChatRequest) else {"text": text}
-            yield _event(head | {"choices": [_choice(index, result, content)]})
+        while event is not None:
+            if event.result is not None:
+                results.append(event.result)
+            yield _server_sent_event(envelope | {"choices": [_streamed_choice(request, event)]})
             event = await anext(events, None)
-    except Exception as error:
-        yield _event(as_refusal(error).for_openai())
+    except Exception as error:  # The status 200 has been sent, so the error can only be the last event.
+        yield _server_sent_event(as_request_error(error).openai_body())
         return
-    if with_usage:
-        yield _event(head | {"choices": [], "usage": _usage(results, request.n)})
+
+    if include_usage:
+        yield _server_sent_event(envelope | {"choices": [], "usage": _usage(results, request.n)})
     yield b"data: [DONE]\n\n"
 
 
-def _choice(index: int, result: Generation | None, content: dict[str, Any]) -> dict[str, Any]:
-    return {"index": index, **content, "logprobs": None, "finish_reason": result and result.finish_reason}
+def _finished_choice(request: GenerationRequest, index: int, result: Generation) -> dict[str, Any]:
+    """Return an entry of `choices` for a reply that is not streamed."""
+    if isinstance(request, ChatRequest):
+        return _choice(index, {"message": {"role": "assistant", "content": result.text}}, result)
+    return _choice(index, {"text": result.text}, result)
 
 
-def _usage(results: Sequence[Generation], n: int) -> dict[str, Any]:
-    """A prompt counts once, however many choices it has. The count of cached tokens would tell of others' prompts."""
-    prompt = sum(result.stats.prompt_tokens for result in results[::n])
-    generated = sum(result.stats.generated_tokens for result in results)
-    return {"prompt_tokens": prompt, "completion_tokens": generated, "total_tokens": prompt + generated}
+def _streamed_choice(request: GenerationRequest, event: ChoiceEvent) -> dict[str, Any]:
+    """Return the entry of `choices` for one chunk. A chat's first chunk has the role, and its last has no content."""
+    if not isinstance(request, ChatRequest):
+        return _choice(event.index, {"text": event.text}, event.result)
+
+    if event.result is not None:
+        delta = {}
+    elif event.text:
+        delta = {"content": event.text}
+    else:
+        delta = {"role": "assistant", "content": ""}
+    return _choice(event.index, {"delta": delta}, event.result)
 
 
-def _event(value: object) -> bytes:
-    return b"data: " + as_json(value) + b"\n\n"
+def _choice(index: int, content: dict[str, Any], result: Generation | None) -> dict[str, Any]:
+    finish_reason = None if result is None else result.finish_reason
+    return {"index": index, **content, "logprobs": None, "finish_reason": finish_reason}
 
 
-class _EventStream(StreamingResponse):
+def _usage(results: Sequence[Generation], choices_per_prompt: int) -> dict[str, Any]:
+    """Return the counts of tokens. A prompt counts once, however many choices it has.
+
+    The count of cached tokens is left out, since it would tell a client about the prompts of others.
+    """
+    prompt_tokens = sum(result.stats.prompt_tokens for result in results[::choices_per_prompt])
+    completion_tokens = sum(result.stats.generated_tokens for result in results)
+    return {
+        "prompt_tokens": prompt_tokens,
+        "completion_tokens": completion_tokens,
+        "total_tokens": prompt_tokens + completion_tokens,
+    }
+
+
+def _server_sent_event(value: object) -> bytes:
+    return b"data: " + json_bytes(value) + b"\n\n"
+
+
+class _EventStreamResponse(StreamingResponse):
+    """A stream of server-sent events that, unlike its base class, does not listen for the client's hang-up.
+
+    The request's context listens for that already, and only one listener would be told.
+    """
+
     media_type = "text/event-stream"
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        """The call already listens for the client's hanging up, and only one listener would be told."""
         await self.stream_response(send)

@@ -1,4 +1,4 @@
-"""The rule that all JSON requests share: a field is implemented, changes nothing, or is refused."""
+"""Parsing a JSON request, under the rule that all share: a field is implemented, changes nothing, or is refused."""
 
 from collections.abc import Mapping
 from typing import Any, ClassVar, Self, TypeVar
@@ -6,67 +6,104 @@ from typing import Any, ClassVar, Self, TypeVar
 import pydantic
 from pydantic_core import ErrorDetails, from_json
 
-from ultra_infer.serving.replies import Refusal, as_json
+from ultra_infer.serving.errors import RequestError
+from ultra_infer.serving.replies import json_bytes
 
-Neutral = Mapping[str, tuple[object, ...]]
+NeutralValues = Mapping[str, tuple[object, ...]]
+"""For each field that is not implemented, the values that ask for nothing, such as a penalty of 0."""
 Schema = TypeVar("Schema", bound=pydantic.BaseModel)
 
+_MAX_FIELD_PATH_LENGTH = 200
 
-class Fields(pydantic.BaseModel):
-    """A null is the same as an absent field."""
+
+class RequestFields(pydantic.BaseModel):
+    """The base of the JSON objects in a request. A null is the same as an absent field, and an unknown one is refused.
+
+    A subclass's name and docstring appear in the OpenAPI document.
+    """
 
     model_config = pydantic.ConfigDict(extra="forbid", strict=True, frozen=True, allow_inf_nan=False)
 
-    harmless: ClassVar[tuple[str, ...]] = ()
-    """Fields that change no answer, whatever their value."""
-    neutral: ClassVar[Neutral] = {}
-    """Fields that are not implemented, with the values that ask for nothing."""
+    ignored_fields: ClassVar[tuple[str, ...]] = ()
+    """Fields that are accepted with any value, since they change no answer."""
+    neutral_values: ClassVar[NeutralValues] = {}
+    """Fields that are not implemented, and are accepted only with one of these values."""
 
     @pydantic.model_validator(mode="before")
     @classmethod
-    def _without_idle_fields(cls, values: Any) -> Any:
+    def _drop_fields_without_effect(cls, values: Any) -> Any:
         if not isinstance(values, dict):
             return values
-        given = {name: value for name, value in values.items() if value is not None and name not in cls.harmless}
-        return {name: value for name, value in given.items() if value not in cls.neutral.get(name, ())}
+        kept = {}
+        for name, value in values.items():
+            if value is None or name in cls.ignored_fields or value in cls.neutral_values.get(name, ()):
+                continue
+            kept[name] = value
+        return kept
 
     @classmethod
-    def parse(cls, values: dict[str, Any]) -> Self:
-        return parse_request(cls, values, cls.neutral)
+    def from_body(cls, body: bytes) -> Self:
+        """Parse and validate a request's JSON, or raise a 400 that names the field at fault."""
+        return parse_request(cls, parse_json_object(body), cls.neutral_values)
 
 
-def json_object(body: bytes) -> dict[str, Any]:
+def parse_json_object(body: bytes) -> dict[str, Any]:
+    """Return the JSON object in a body, or raise a 400 if the body is anything else."""
     try:
         value = from_json(body, cache_strings="keys")
     except ValueError as error:
-        raise Refusal(400, f"the body is not valid JSON: {error}") from None
+        raise RequestError(400, f"the body is not valid JSON: {error}") from None
     if not isinstance(value, dict):
-        raise Refusal(400, f"the body must be a JSON object, got {type(value).__name__}")
+        raise RequestError(400, f"the body must be a JSON object, got {type(value).__name__}")
     return value
 
 
-def parse_request(schema: type[Schema], values: dict[str, Any], neutral: Neutral | None = None) -> Schema:
-    """Validate a request's fields, or raise a refusal that names the one at fault."""
+def parse_request(schema: type[Schema], values: dict[str, Any], neutral_values: NeutralValues | None = None) -> Schema:
+    """Validate a request's fields, or raise a 400 that names the one at fault."""
     try:
         return schema.model_validate(values)
     except pydantic.ValidationError as invalid:
-        # Of a union's complaints, the deepest is about the member that was meant.
-        error = max(invalid.errors(), key=lambda error: (len(error["loc"]), error["type"] == "extra_forbidden"))
-    raise _refusal(error, values, neutral or {})
+        error = max(invalid.errors(), key=_relevance)
+    raise _field_error(error, values, neutral_values or {})
 
 
-def _refusal(error: ErrorDetails, values: Any, neutral: Neutral) -> Refusal:
-    place = ""
-    for depth, part in enumerate(error["loc"], 1):
-        if isinstance(values, list) and isinstance(part, int):
-            place, values = f"{place}[{part}]", values[part]
-        elif isinstance(values, dict) and (
-            part in values or (depth == len(error["loc"]) and error["type"] == "missing")
-        ):
-            place, values = f"{place}.{part}", values.get(part)
-    place = place.removeprefix(".")[:200]
+def _relevance(error: ErrorDetails) -> tuple[int, bool]:
+    """Rank one of pydantic's errors, first by its depth, and then an unknown field above any other.
+
+    A union gives an error for each of its members, and the deepest is about the member that the client meant.
+    """
+    return len(error["loc"]), error["type"] == "extra_forbidden"
+
+
+def _field_error(error: ErrorDetails, values: dict[str, Any], neutral_values: NeutralValues) -> RequestError:
+    """Return the 400 for one of pydantic's errors."""
+    path = _field_path(error, values)
     if error["type"] == "extra_forbidden":
-        but = f", so it can only be {as_json(neutral[place][0]).decode()}" if place in neutral else ""
-        return Refusal(400, f"{place}: this server does not implement this field{but}", "unsupported_parameter", place)
-    problem = "this field is required" if error["type"] == "missing" else f"{error['msg']}, got {error['input']!r:.80}"
-    return Refusal(400, f"{place}: {problem.removeprefix('Input ')}", param=place)
+        message = f"{path}: this server does not implement this field"
+        if path in neutral_values:
+            message += f", so it can only be {json_bytes(neutral_values[path][0]).decode()}"
+        return RequestError(400, message, "unsupported_parameter", path)
+    if error["type"] == "missing":
+        return RequestError(400, f"{path}: this field is required", param=path)
+
+    problem = f"{error['msg']}, got {error['input']!r:.80}".removeprefix("Input ")
+    return RequestError(400, f"{path}: {problem}", param=path)
+
+
+def _field_path(error: ErrorDetails, values: dict[str, Any]) -> str:
+    """Return where an error is in the request, as in 'messages[0].content'.
+
+    Pydantic's location also names the members of unions. Following it through the request's own values skips those.
+    """
+    location = error["loc"]
+    path = ""
+    value: Any = values
+    for depth, step in enumerate(location, 1):
+        is_the_missing_field = error["type"] == "missing" and depth == len(location)
+        if isinstance(value, list) and isinstance(step, int):
+            path += f"[{step}]"
+            value = value[step]
+        elif isinstance(value, dict) and (step in value or is_the_missing_field):
+            path += f".{step}"
+            value = value.get(step)
+    return path.removeprefix(".")[:_MAX_FIELD_PATH_LENGTH]

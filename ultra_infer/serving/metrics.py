@@ -1,33 +1,63 @@
-"""What /metrics reports."""
+"""The Prometheus metrics that the route /metrics reports."""
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
-_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
-_SIZES = (1, 2, 4, 8, 16, 32, 64, 128, 256)
+_SECONDS_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
+_BATCH_SIZE_BUCKETS = (1, 2, 4, 8, 16, 32, 64, 128, 256)
 
 
-class Metrics:
-    """A label never holds a client's text, so no client can add a series."""
+class ServerMetrics:
+    """The metrics of one server, in a registry of their own.
+
+    A label must never hold text that a client sent, or else a client could add any number of time series.
+    """
 
     def __init__(self) -> None:
-        self.registry = registry = CollectorRegistry()
-        ProcessCollector(registry=registry)
+        self.registry = CollectorRegistry()
+        ProcessCollector(registry=self.registry)
+
         self.requests = Counter(
-            "ultra_infer_requests", "Requests that have ended.", ["model", "route", "status"], registry=registry
+            "ultra_infer_requests",
+            "Requests that have ended.",
+            ["model", "route", "status"],
+            registry=self.registry,
         )
         self.request_seconds = Histogram(
             "ultra_infer_request_seconds",
             "From a successful request's start to its last byte.",
             ["model", "route"],
-            registry=registry,
-            buckets=_SECONDS,
+            registry=self.registry,
+            buckets=_SECONDS_BUCKETS,
         )
         self.queue_seconds = Histogram(
-            "ultra_infer_queue_seconds", "Time spent waiting.", ["model"], registry=registry, buckets=_SECONDS
+            "ultra_infer_queue_seconds",
+            "Time spent waiting.",
+            ["model"],
+            registry=self.registry,
+            buckets=_SECONDS_BUCKETS,
         )
         self.batch_size = Histogram(
-            "ultra_infer_batch_size", "Items that ran together.", ["model"], registry=registry, buckets=_SIZES
+            "ultra_infer_batch_size",
+            "Items that ran together.",
+            ["model"],
+            registry=self.registry,
+            buckets=_BATCH_SIZE_BUCKETS,
         )
-        self.waiting = Gauge("ultra_infer_requests_waiting", "Requests in the queue.", ["model"], registry=registry)
-        self.running = Gauge("ultra_infer_requests_running", "Requests on the model.", ["model"], registry=registry)
-        self.tokens = Counter("ultra_infer_tokens", "Tokens read and generated.", ["model", "kind"], registry=registry)
+        self.requests_waiting = Gauge(
+            "ultra_infer_requests_waiting",
+            "Requests in the queue.",
+            ["model"],
+            registry=self.registry,
+        )
+        self.requests_running = Gauge(
+            "ultra_infer_requests_running",
+            "Requests on the model.",
+            ["model"],
+            registry=self.registry,
+        )
+        self.tokens = Counter(
+            "ultra_infer_tokens",
+            "Tokens read and generated.",
+            ["model", "kind"],
+            registry=self.registry,
+        )

@@ -1,72 +1,108 @@
-"""The requests of OpenAI's API, and what they mean to a task."""
+"""The schemas of the requests in OpenAI's API, and their translation into what a task takes."""
 
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from ultra_infer.generation.config import GenerationConfig
-from ultra_infer.serving.fields import Fields, Neutral
-from ultra_infer.serving.replies import Refusal
+from ultra_infer.serving.errors import RequestError
+from ultra_infer.serving.fields import NeutralValues, RequestFields
 
-_Share = Annotated[float, Field(ge=0, le=1)]
+_Probability = Annotated[float, Field(ge=0, le=1)]
 _TokenId = Annotated[str, Field(pattern=r"^[0-9]{1,9}$")]
-_SAME_NAME = {"temperature", "top_p", "top_k", "min_p", "repetition_penalty", "ignore_eos", "stop"}
-_MOST_CHOICES = 128
+"""A token's id as the key of a JSON object, which must be a string."""
+
+_CONFIG_FIELDS = {"temperature", "top_p", "top_k", "min_p", "repetition_penalty", "ignore_eos", "stop"}
+"""The fields that GenerationConfig has under the same name, with the same meaning."""
+_MAX_CHOICES = 128
 
 
-class TextPart(Fields):
+class TextPart(RequestFields):
+    """A piece of text in a message."""
+
     type: Literal["text"]
     text: str
 
 
-class ImageUrl(Fields):
-    neutral: ClassVar[Neutral] = {"detail": ("auto", "high")}
+class ImageUrl(RequestFields):
+    """An image, as a data URL."""
+
+    neutral_values: ClassVar[NeutralValues] = {"detail": ("auto", "high")}
+
     url: str
 
 
-class ImagePart(Fields):
+class ImagePart(RequestFields):
+    """An image in a message."""
+
     type: Literal["image_url"]
     image_url: ImageUrl
 
 
-class Message(Fields):
-    neutral: ClassVar[Neutral] = {"tool_calls": ([],), "annotations": ([],)}
+class Message(RequestFields):
+    """One turn of a conversation."""
+
+    neutral_values: ClassVar[NeutralValues] = {"tool_calls": ([],), "annotations": ([],)}
+
     role: Literal["system", "developer", "user", "assistant"]
     content: str | list[Annotated[TextPart | ImagePart, Field(discriminator="type")]]
     name: str | None = None
 
 
-class NamedSchema(Fields):
-    harmless = ("name", "description", "strict")
-    schema_: dict[str, Any] = Field(default_factory=dict, alias="schema")
+class NamedSchema(RequestFields):
+    """The JSON Schema that an answer must fit."""
+
+    ignored_fields = ("name", "description", "strict")
+
+    schema_: dict[str, Any] = Field(default_factory=dict, alias="schema")  # Pydantic has a method called `schema`.
 
 
-class ResponseFormat(Fields):
+class ResponseFormat(RequestFields):
+    """Whether an answer is free text, any JSON object, or JSON that fits a schema."""
+
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
 
-    def constraint(self) -> dict[str, Any] | None:
-        if (self.type == "json_schema") != (self.json_schema is not None):
+    def answer_schema(self) -> dict[str, Any] | None:
+        """Return the JSON Schema that constrains the answer, or None for free text."""
+        needs_schema = self.type == "json_schema"
+        has_schema = self.json_schema is not None
+        if needs_schema != has_schema:
             message = "response_format has a json_schema if, and only if, its type is json_schema"
-            raise Refusal(400, message, param="response_format")
+            raise RequestError(400, message, param="response_format")
+
         if self.json_schema:
             return self.json_schema.schema_
-        return {"type": "object"} if self.type == "json_object" else None
+        if self.type == "json_object":
+            return {"type": "object"}
+        return None
 
 
-class StreamOptions(Fields):
-    harmless = ("include_obfuscation",)
+class StreamOptions(RequestFields):
+    """What a streamed answer holds beside its text."""
+
+    ignored_fields = ("include_obfuscation",)
+
     include_usage: bool = False
 
 
-class GenerationRequest(Fields):
-    harmless = ("user", "safety_identifier", "prompt_cache_key", "metadata", "service_tier", "parallel_tool_calls")
-    neutral: ClassVar[Neutral] = {"frequency_penalty": (0,), "presence_penalty": (0,), "store": (False,)}
+class GenerationRequest(RequestFields):
+    """The fields that chat completions and text completions share."""
+
+    ignored_fields = (
+        "user",
+        "safety_identifier",
+        "prompt_cache_key",
+        "metadata",
+        "service_tier",
+        "parallel_tool_calls",
+    )
+    neutral_values: ClassVar[NeutralValues] = {"frequency_penalty": (0,), "presence_penalty": (0,), "store": (False,)}
 
     model: str
     max_tokens: PositiveInt | None = None
     temperature: Annotated[float, Field(ge=0, le=2)] | None = None
-    top_p: _Share | None = None
+    top_p: _Probability | None = None
     seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
     stop: str | list[str] | None = None
     logit_bias: dict[_TokenId, Annotated[float, Field(ge=-100, le=100)]] | None = None
@@ -74,26 +110,41 @@ class GenerationRequest(Fields):
     n: Annotated[int, Field(ge=1, le=16)] = 1
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
+
+    # These go beyond OpenAI's API.
     top_k: Annotated[int, Field(ge=0, lt=2**31)] | None = None
-    min_p: _Share | None = None
+    min_p: _Probability | None = None
     repetition_penalty: Annotated[PositiveFloat, Field(ge=0.01, le=100)] | None = None
     ignore_eos: bool | None = None
 
-    def configs(self, max_tokens: int | None, echo: bool = False) -> list[GenerationConfig]:
-        """One for each choice. Their seeds count up from the request's, or they would all be the same."""
-        shared = self.model_dump(include=_SAME_NAME)
-        shared |= {
-            "max_new_tokens": max_tokens,
-            "logit_bias": {int(token): bias for token, bias in (self.logit_bias or {}).items()} or None,
-            "json_schema": self.response_format.constraint(),
-            "echo": echo,
-        }
-        return [GenerationConfig(**shared, seed=None if self.seed is None else self.seed + n) for n in range(self.n)]
+    def generation_configs(self, max_tokens: int | None, echo: bool = False) -> list[GenerationConfig]:
+        """Return a config for each of the `n` choices of a prompt.
+
+        Their seeds count up from the request's, since with one seed all choices would be the same.
+        """
+        settings = self.model_dump(include=_CONFIG_FIELDS)
+        settings["max_new_tokens"] = max_tokens
+        settings["logit_bias"] = self._bias_by_token_id()
+        settings["json_schema"] = self.response_format.answer_schema()
+        settings["echo"] = echo
+
+        configs = []
+        for index in range(self.n):
+            seed = None if self.seed is None else self.seed + index
+            configs.append(GenerationConfig(**settings, seed=seed))
+        return configs
+
+    def _bias_by_token_id(self) -> dict[int, float] | None:
+        if not self.logit_bias:
+            return None
+        return {int(token_id): bias for token_id, bias in self.logit_bias.items()}
 
 
 class ChatRequest(GenerationRequest):
-    neutral: ClassVar[Neutral] = {
-        **GenerationRequest.neutral,
+    """A request for the next message of a conversation."""
+
+    neutral_values: ClassVar[NeutralValues] = {
+        **GenerationRequest.neutral_values,
         "logprobs": (False,),
         "top_logprobs": (0,),
         "tools": ([],),
@@ -102,32 +153,49 @@ class ChatRequest(GenerationRequest):
         "function_call": ("none", "auto"),
         "modalities": (["text"],),
     }
+
     messages: Annotated[list[Message], Field(min_length=1)]
     max_completion_tokens: PositiveInt | None = None
 
     def conversation(self) -> list[dict[str, Any]]:
+        """Return the messages as a chat template takes them. OpenAI's role 'developer' is a template's 'system'."""
         messages = [message.model_dump(exclude_none=True) for message in self.messages]
-        return [message | {"role": "system"} if message["role"] == "developer" else message for message in messages]
+        for message in messages:
+            if message["role"] == "developer":
+                message["role"] = "system"
+        return messages
 
 
 class CompletionRequest(GenerationRequest):
-    neutral: ClassVar[Neutral] = {**GenerationRequest.neutral, "best_of": (1,), "suffix": ("",)}
+    """A request to continue one or more prompts, each of which is a text or a list of token ids."""
+
+    neutral_values: ClassVar[NeutralValues] = {**GenerationRequest.neutral_values, "best_of": (1,), "suffix": ("",)}
+
     prompt: str | list[str] | list[NonNegativeInt] | list[list[NonNegativeInt]]
     echo: bool = False
 
     def prompts(self) -> list[Any]:
-        is_one = isinstance(self.prompt, str) or not self.prompt or isinstance(self.prompt[0], int)
-        prompts: list[Any] = [self.prompt] if is_one else list(self.prompt)
-        if len(prompts) * self.n > _MOST_CHOICES:
-            raise Refusal(400, f"the prompts times n may be at most {_MOST_CHOICES}", param="prompt")
+        """Return the prompts as a list, even if the request has only one."""
+        is_one_prompt = isinstance(self.prompt, str) or not self.prompt or isinstance(self.prompt[0], int)
+        prompts: list[Any] = [self.prompt] if is_one_prompt else list(self.prompt)
+
+        if len(prompts) * self.n > _MAX_CHOICES:
+            raise RequestError(400, f"the prompts times n may be at most {_MAX_CHOICES}", param="prompt")
         if self.echo and not isinstance(prompts[0], str):
-            raise Refusal(400, "echo needs a prompt that is text, and got token ids", param="echo")
+            raise RequestError(400, "echo needs a prompt that is text, and got token ids", param="echo")
         return prompts
 
 
-class EmbeddingRequest(Fields):
-    harmless = ("user",)
+class EmbeddingRequest(RequestFields):
+    """A request for the vectors of one or more texts."""
+
+    ignored_fields = ("user",)
+
     model: str
     input: str | Annotated[list[str], Field(min_length=1, max_length=2048)]
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: PositiveInt | None = None
+
+    def texts(self) -> list[str]:
+        """Return the texts as a list, even if the request has only one."""
+        return [self.input] if isinstance(self.input, str) else self.input

@@ -12,28 +12,34 @@ from starlette.applications import Starlette
 from ultra_infer.base.errors import ModelError
 from ultra_infer.base.settings import StrictModel, parse_settings
 from ultra_infer.deploy.description import Description, describe
-from ultra_infer.serving import API_KEY_VARIABLE, checked_key
+from ultra_infer.serving.api_key import API_KEY_VARIABLE, validate_api_key
 from ultra_infer.serving.app import create_app
-from ultra_infer.serving.server import listen, until_signal, url_of
-from ultra_infer.serving.service import Service, by_name
-from ultra_infer.tools.cluster import Needs, connected, for_workers
+from ultra_infer.serving.server import listen, server_url, until_signal
+from ultra_infer.serving.service import ModelService, descriptions_by_name
+from ultra_infer.tools.cluster import LOCAL, Needs, connected, for_workers
 
 NAME = "ultra-infer"
-_RUNNING = 64
-"""An allowance for the requests that a model runs, beside those that wait for it."""
-_DRAIN_SECONDS = 600
+"""The name of the Ray Serve application that `serve` deploys."""
+
+_RUNNING_REQUESTS_PER_MODEL = 64
+"""An allowance for the requests that a model runs, beside those that wait in its queue."""
+_SHUTDOWN_SECONDS = 600
+"""How long a replica that is stopping may take to finish its requests."""
 
 
-class _Arguments(StrictModel):
+class _BuilderArguments(StrictModel):
+    """The `args` of the application in a Ray Serve config file."""
+
     configs: list[str] = Field(min_length=1)
     replicas: PositiveInt = 1
 
 
 def build(arguments: Mapping[str, Any]) -> Any:
-    """The application builder that a Ray Serve config file names."""
-    given = parse_settings(_Arguments, arguments, ("args",))
-    descriptions, needs = for_workers([describe(config, {}) for config in given.configs])
-    return _application(descriptions, needs, given.replicas, checked_key(os.environ.get(API_KEY_VARIABLE)))
+    """Return the application for a Ray Serve config file, which names this function as its builder."""
+    settings = parse_settings(_BuilderArguments, arguments, ("args",))
+    descriptions, needs = for_workers([describe(config, {}) for config in settings.configs])
+    api_key = validate_api_key(os.environ.get(API_KEY_VARIABLE))
+    return _bind_application(descriptions, needs, settings.replicas, api_key)
 
 
 def serve(
@@ -45,49 +51,79 @@ def serve(
     port: int,
     tell: Callable[[str], object],
 ) -> None:
-    descriptions, needs = for_workers(list(by_name(descriptions).values()))
-    if address == "local":
-        with listen(host, port) as free:
-            port = free.getsockname()[1]
-    with until_signal(), connected(address, needs, replicas), until_signal():  # Ray has set a handler of its own.
+    """Deploy the models on Ray Serve, and remove them again at SIGTERM or Ctrl-C.
+
+    `address` is that of a Ray cluster, or 'local' to start one. `tell` gets each line of status.
+    """
+    descriptions, needs = for_workers(list(descriptions_by_name(descriptions).values()))
+    if address == LOCAL:
+        port = _free_port(host, port)
+
+    # Connecting to Ray replaces the handler of SIGTERM, so ours is set a second time.
+    with until_signal(), connected(address, needs, replicas), until_signal():
         from ray import serve as ray_serve
 
         ray_serve.start(http_options={"host": host, "port": port})
         try:
-            try:
-                ray_serve.run(_application(descriptions, needs, replicas, api_key), name=NAME)
-            except RuntimeError as error:
-                raise ModelError(f"Ray Serve could not start the replicas: {error}") from error
-            tell(f"Listening on {url_of(host, port)}, with {replicas} replicas on Ray Serve")
+            _start_replicas(descriptions, needs, replicas, api_key)
+            tell(f"Listening on {server_url(host, port)}, with {replicas} replicas on Ray Serve")
             tell("Ready")
-            threading.Event().wait()
+            threading.Event().wait()  # Only a signal ends this.
         finally:
             ray_serve.delete(NAME)
 
 
-def _application(descriptions: Sequence[Description], needs: Needs, replicas: int, api_key: str | None) -> Any:
+def _free_port(host: str, port: int) -> int:
+    """Check that a port of this machine is free, and return it. For port 0, return any that is."""
+    with listen(host, port) as listener:
+        return int(listener.getsockname()[1])
+
+
+def _start_replicas(descriptions: Sequence[Description], needs: Needs, replicas: int, api_key: str | None) -> None:
+    from ray import serve as ray_serve
+
+    try:
+        ray_serve.run(_bind_application(descriptions, needs, replicas, api_key), name=NAME)
+    except RuntimeError as error:
+        raise ModelError(f"Ray Serve could not start the replicas: {error}") from error
+
+
+def _bind_application(descriptions: Sequence[Description], needs: Needs, replicas: int, api_key: str | None) -> Any:
+    """Return a Ray Serve application, each of whose replicas loads the models and serves our ASGI application."""
     from ray import serve as ray_serve
 
     def replica_app() -> Starlette:
-        return _loading_app(descriptions, api_key)
+        return _load_replica_app(descriptions, api_key)
 
-    # A replica takes all that its own queues can hold, so that they batch and refuse as they do without Ray.
-    room = sum(one.settings.serve.max_queue + _RUNNING for one in by_name(descriptions).values())
-    deployment = ray_serve.deployment(
+    capacity = _replica_capacity(descriptions)
+    as_deployment = ray_serve.deployment(
         name="models",
         num_replicas=replicas,
         ray_actor_options=needs.as_options(),
-        max_ongoing_requests=room,
-        max_queued_requests=room,
-        graceful_shutdown_timeout_s=_DRAIN_SECONDS,
+        max_ongoing_requests=capacity,
+        max_queued_requests=capacity,
+        graceful_shutdown_timeout_s=_SHUTDOWN_SECONDS,
         logging_config={"enable_access_log": False},
     )
-    return deployment(ray_serve.ingress(replica_app)(type("Replica", (), {}))).bind()
+    # `ingress` decorates a class. That one is empty, since the ASGI application does all the work.
+    replica_class = ray_serve.ingress(replica_app)(type("Replica", (), {}))
+    return as_deployment(replica_class).bind()
 
 
-def _loading_app(descriptions: Sequence[Description], api_key: str | None) -> Starlette:
-    """Ray sends a replica nothing until this has returned, which is after the warm-up."""
-    service = Service(descriptions, api_key)
+def _replica_capacity(descriptions: Sequence[Description]) -> int:
+    """Return how many requests Ray may send a replica at once.
+
+    That is all that its own queues can hold, so that they batch and refuse requests as they do without Ray.
+    """
+    return sum(
+        description.settings.serve.max_queue + _RUNNING_REQUESTS_PER_MODEL
+        for description in descriptions_by_name(descriptions).values()
+    )
+
+
+def _load_replica_app(descriptions: Sequence[Description], api_key: str | None) -> Starlette:
+    """Load and warm up the models, and return their ASGI application. Ray sends a replica nothing until then."""
+    service = ModelService(descriptions, api_key)
     service.load()
 
     @asynccontextmanager

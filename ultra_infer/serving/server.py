@@ -1,4 +1,4 @@
-"""Serving in this process, until a signal asks it to stop."""
+"""Running the server in this process, with uvicorn, until a signal asks it to stop."""
 
 import signal
 import socket
@@ -10,65 +10,83 @@ import uvicorn
 
 from ultra_infer.base.errors import ConfigError
 from ultra_infer.serving.app import create_app
-from ultra_infer.serving.service import Service
+from ultra_infer.serving.service import ModelService
 
 _KEEP_ALIVE_SECONDS = 75
-"""Longer than the idle time of common clients and load balancers, so that they are the ones to close."""
+"""This is longer than the idle time of common clients and load balancers, so that they are the ones to close."""
+_MAX_PENDING_CONNECTIONS = 2048
 
 
-def serve(service: Service, host: str, port: int, tell: Callable[[str], object]) -> None:
-    """It listens at once, so that a probe can tell a server that is loading from one that is dead."""
+def serve(service: ModelService, host: str, port: int, report: Callable[[str], object]) -> None:
+    """Load the models and serve them until SIGTERM or Ctrl-C. `report` gets each line of status.
+
+    The server listens while the models load, so that a probe can tell a server that is loading from one that is dead.
+    """
     config = uvicorn.Config(
         create_app(service), log_level="error", access_log=False, ws="none", timeout_keep_alive=_KEEP_ALIVE_SECONDS
     )
-    server, ended = uvicorn.Server(config), threading.Event()
+    server = uvicorn.Server(config)
+    server_stopped = threading.Event()
 
-    def run() -> None:
+    def run_server(listener: socket.socket) -> None:
         try:
             server.run([listener])
         finally:
-            ended.set()
+            server_stopped.set()
 
     with listen(host, port) as listener, closing(service):
-        url = url_of(host, listener.getsockname()[1])
-        threading.Thread(target=run, name="http", daemon=True).start()
+        url = server_url(host, listener.getsockname()[1])
+        threading.Thread(target=run_server, args=(listener,), name="http", daemon=True).start()
         try:
             with until_signal():
-                tell(f"Listening on {url}")
+                report(f"Listening on {url}")
                 service.load()
                 for name, model in service.models.items():
                     task = model.task
-                    tell(f"{name}: {task.task} with {task.backend_name} on {task.device}, {task.precision}")
-                tell("Ready")
-                ended.wait()
+                    report(f"{name}: {task.task} with {task.backend_name} on {task.device}, {task.precision}")
+                report("Ready")
+                server_stopped.wait()
         finally:
-            service.stopping = server.should_exit = True
-            ended.wait()
+            # The requests that were accepted are answered before the models are closed.
+            service.stopping = True
+            server.should_exit = True
+            server_stopped.wait()
 
 
 @contextmanager
 def until_signal() -> Iterator[None]:
-    """SIGTERM or Ctrl-C leaves the block. After that only Ctrl-C cuts the stopping short."""
+    """Run the block until SIGTERM or Ctrl-C, and then go on after it.
 
-    def stop(*_: object) -> None:
+    A second SIGTERM is ignored, so only Ctrl-C can cut the shutdown short.
+    """
+
+    def interrupt(*_: object) -> None:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         raise KeyboardInterrupt
 
-    signal.signal(signal.SIGTERM, stop)
+    signal.signal(signal.SIGTERM, interrupt)
     with suppress(KeyboardInterrupt):
         yield
 
 
 def listen(host: str, port: int) -> socket.socket:
+    """Return a socket that listens on this address. Port 0 takes any free port."""
+    family = socket.AF_INET6 if _is_ipv6(host) else socket.AF_INET
     try:
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        listener = socket.create_server((host, port), family=family, backlog=2048)
+        listener = socket.create_server((host, port), family=family, backlog=_MAX_PENDING_CONNECTIONS)
     except (OSError, TypeError) as error:
-        raise ConfigError(f"cannot listen on {url_of(host, port)}: {error}. Change --host or --port.") from None
+        raise ConfigError(f"cannot listen on {server_url(host, port)}: {error}. Change --host or --port.") from None
     # Connections inherit this. Without it, a reply's body waits for the acknowledgement of its header.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener
 
 
-def url_of(host: str, port: int) -> str:
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+def server_url(host: str, port: int) -> str:
+    """Return the URL of a server at this address."""
+    if _is_ipv6(host):
+        return f"http://[{host}]:{port}"
+    return f"http://{host}:{port}"
+
+
+def _is_ipv6(host: str) -> bool:
+    return ":" in host

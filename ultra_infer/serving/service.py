@@ -9,73 +9,99 @@ from ultra_infer.base.errors import ConfigError, suggest
 from ultra_infer.deploy.description import Description
 from ultra_infer.deploy.loading import load_description
 from ultra_infer.deploy.serve_settings import ServeSettings
-from ultra_infer.serving.batcher import Batcher
-from ultra_infer.serving.metrics import Metrics
-from ultra_infer.serving.replies import Refusal
-from ultra_infer.serving.work import work_for
+from ultra_infer.serving.batcher import RequestBatcher
+from ultra_infer.serving.errors import RequestError
+from ultra_infer.serving.metrics import ServerMetrics
+from ultra_infer.serving.work import runner_for
 
-_HELD_BYTES = 2**30
+_BODY_BUDGET_BYTES = 2**30
+"""The memory for the bodies of all requests under way, unless a model allows a single body that is larger."""
 
 
 @dataclass(frozen=True)
-class Model:
-    """A deployment that is loaded and warm."""
+class ServedModel:
+    """A deployment that is loaded and warmed up, with the queue that its requests wait in."""
 
     description: Description
     name: str
     task: Any
-    queue: Batcher
+    """A `Task`, which has further methods according to its `api`."""
+    queue: RequestBatcher
 
     @property
     def limits(self) -> ServeSettings:
+        """The settings under the deployment's `serve` key."""
         return self.description.settings.serve
 
 
-class Service:
+class ModelService:
+    """What all requests to a server share: its models, its API key, its metrics and its memory for bodies.
+
+    It can answer probes as soon as it is made. `load` then adds the models one by one.
+    """
+
     def __init__(self, descriptions: Sequence[Description], api_key: str | None = None) -> None:
-        self.descriptions = by_name(descriptions)
-        self.api_key, self.metrics = api_key, Metrics()
-        self.models: dict[str, Model] = {}
+        self.descriptions = descriptions_by_name(descriptions)
+        self.api_key = api_key
+        self.metrics = ServerMetrics()
+        self.models: dict[str, ServedModel] = {}
+        """The models that have been loaded so far, by name."""
         self.stopping = False
-        self.largest_body = max(one.settings.serve.max_body_bytes for one in descriptions)
-        self.room_for_bodies = max(_HELD_BYTES, self.largest_body)
+
+        self.max_body_bytes = max(description.settings.serve.max_body_bytes for description in descriptions)
+        """The largest body that any model takes. It is the limit for a route whose model is named in the body."""
+        self.free_body_bytes = max(_BODY_BUDGET_BYTES, self.max_body_bytes)
         """What is left of the memory for the bodies of all requests under way."""
-        self._aliases = {
-            str(one.settings.model): name for name, one in self.descriptions.items() if not one.origin.document
+
+        # A model that was given with no YAML file also answers to its source, such as its full hub id.
+        self._names_by_source = {
+            str(description.settings.model): name
+            for name, description in self.descriptions.items()
+            if not description.origin.document
         }
-        self._opened = ExitStack()
+        self._resources = ExitStack()
 
     @property
     def is_ready(self) -> bool:
+        """Whether every model is loaded, and the server is not stopping."""
         return len(self.models) == len(self.descriptions) and not self.stopping
 
     def load(self) -> None:
+        """Load and warm up each model, and start its queue."""
         for name, description in self.descriptions.items():
-            task = self._opened.enter_context(load_description(description))
+            task = self._resources.enter_context(load_description(description))
             task.warm_up()
-            queue = Batcher(name, work_for(task, description), description.settings.serve, self.metrics)
-            self._opened.callback(queue.close)
-            self.models[name] = Model(description, name, task, queue)
+            queue = RequestBatcher(name, runner_for(task, description), description.settings.serve, self.metrics)
+            self._resources.callback(queue.close)
+            self.models[name] = ServedModel(description, name, task, queue)
 
-    def find(self, name: str) -> Model:
-        """A model that was given by its hub id answers to that too."""
-        name = name if name in self.descriptions else self._aliases.get(name, name)
+    def loaded_models(self) -> list[ServedModel]:
+        """Return the models that are loaded. The list is a copy, since another thread may be loading more."""
+        return list(self.models.values())
+
+    def find_model(self, name: str) -> ServedModel:
+        """Return the model of this name or source. An unknown one is a 404, and one that is loading a 503."""
+        if name not in self.descriptions:
+            name = self._names_by_source.get(name, name)
         if name not in self.descriptions:
             message = f"there is no model {name!r:.200}. {suggest(name[:200], self.descriptions)}"
-            raise Refusal(404, message, "model_not_found", "model")
+            raise RequestError(404, message, "model_not_found", "model")
         if name not in self.models:
-            raise Refusal(503, f"{name} is still loading. Try again.", "model_loading")
+            raise RequestError(503, f"{name} is still loading. Try again.", "model_loading")
         return self.models[name]
 
     def close(self) -> None:
-        self._opened.close()
+        """Finish the queued requests, and free the models."""
+        self._resources.close()
 
 
-def by_name(descriptions: Sequence[Description]) -> dict[str, Description]:
-    named: dict[str, Description] = {}
+def descriptions_by_name(descriptions: Sequence[Description]) -> dict[str, Description]:
+    """Return the deployments by their names. There must be at least one, and no two may share a name."""
+    by_name: dict[str, Description] = {}
     for description in descriptions:
-        if named.setdefault(description.name, description) is not description:
+        first_of_its_name = by_name.setdefault(description.name, description)
+        if first_of_its_name is not description:
             raise ConfigError(f"two deployments are called {description.name!r}. Give one of them another `name`.")
-    if not named:
+    if not by_name:
         raise ConfigError("there is nothing to serve. Give at least one deployment.")
-    return named
+    return by_name

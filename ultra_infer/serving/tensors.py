@@ -1,4 +1,4 @@
-"""Tensors as the Open Inference Protocol writes them, in JSON or in binary."""
+"""Converting between NumPy arrays and the tensors of the Open Inference Protocol, in JSON or in binary."""
 
 import math
 import struct
@@ -11,123 +11,211 @@ from pydantic import Field, NonNegativeInt
 from ultra_infer.base.errors import InputError, suggest
 from ultra_infer.ir.arrays import storable
 from ultra_infer.ir.tensor import Array, dtype_kind
-from ultra_infer.serving.fields import Fields
-from ultra_infer.serving.replies import Refusal
+from ultra_infer.serving.errors import RequestError
+from ultra_infer.serving.fields import RequestFields
 
-DTYPES: dict[str, np.dtype[Any]] = {
+_DTYPE_BY_DATATYPE: dict[str, np.dtype[Any]] = {
     "BOOL": np.dtype(bool),
-    **{f"{kind}{bits}".upper(): np.dtype(f"{kind}{bits}") for kind in ("int", "uint") for bits in (8, 16, 32, 64)},
-    **{f"FP{bits}": np.dtype(f"float{bits}") for bits in (16, 32, 64)},
+    "INT8": np.dtype(np.int8),
+    "INT16": np.dtype(np.int16),
+    "INT32": np.dtype(np.int32),
+    "INT64": np.dtype(np.int64),
+    "UINT8": np.dtype(np.uint8),
+    "UINT16": np.dtype(np.uint16),
+    "UINT32": np.dtype(np.uint32),
+    "UINT64": np.dtype(np.uint64),
+    "FP16": np.dtype(np.float16),
+    "FP32": np.dtype(np.float32),
+    "FP64": np.dtype(np.float64),
     "BF16": np.dtype(ml_dtypes.bfloat16),
     "BYTES": np.dtype(object),
 }
-_NAMES = {dtype: name for name, dtype in DTYPES.items()}
-_JSON_TYPES: dict[str, set[type]] = {"bool": {bool}, "integer": {int}, "float": {int, float}, "string": {str}}
-_NOT_FINITE = ("NaN", "Infinity", "-Infinity")
-_LENGTH = struct.Struct("<I")
+"""A datatype is the protocol's name for a NumPy dtype."""
+_DATATYPE_BY_DTYPE = {dtype: datatype for datatype, dtype in _DTYPE_BY_DATATYPE.items()}
+
+_JSON_TYPES_BY_KIND: dict[str, set[type]] = {"bool": {bool}, "integer": {int}, "float": {int, float}, "string": {str}}
+"""The types of JSON values that a tensor of each kind accepts."""
+_NON_FINITE_STRINGS = ("NaN", "Infinity", "-Infinity")
+"""The floats that JSON has no number for."""
+_STRING_LENGTH = struct.Struct("<I")
+"""In binary, each string is this count of bytes followed by its UTF-8."""
 
 
-class InputParameters(Fields):
+class InputParameters(RequestFields):
+    """The size of an input's data, if that follows the JSON in binary."""
+
     binary_data_size: NonNegativeInt | None = None
 
 
-class InputTensor(Fields):
+class InputTensor(RequestFields):
+    """One input of a request. Its values are either in `data`, or in binary after the JSON."""
+
     name: str
     shape: Annotated[list[NonNegativeInt], Field(max_length=32)]
-    datatype: Annotated[str, Field(examples=list(DTYPES))]
+    datatype: Annotated[str, Field(examples=list(_DTYPE_BY_DATATYPE))]
     parameters: InputParameters = InputParameters()
     data: list[Any] | None = None
 
 
 def datatype_of(dtype: np.dtype[Any]) -> str:
-    """A type that the protocol has no name for travels widened."""
+    """Return the protocol's name for a dtype. One that it has no name for, such as float8, is sent as a wider one."""
     if dtype_kind(dtype) == "string":
         return "BYTES"
-    if name := _NAMES.get(dtype) or _NAMES.get(storable(np.empty(0, dtype)).dtype):
-        return name
-    raise Refusal(400, f"the Open Inference Protocol has no type for {dtype}")
+    if dtype in _DATATYPE_BY_DTYPE:
+        return _DATATYPE_BY_DTYPE[dtype]
+    wider_dtype = storable(np.empty(0, dtype)).dtype
+    if wider_dtype in _DATATYPE_BY_DTYPE:
+        return _DATATYPE_BY_DTYPE[wider_dtype]
+    raise RequestError(400, f"the Open Inference Protocol has no type for {dtype}")
 
 
-def decode(tensors: list[InputTensor], binary: memoryview, limit: int) -> dict[str, Array]:
-    """`binary` is what follows the JSON in the body."""
-    if sum(map(_size, tensors)) > limit:
-        raise Refusal(
-            413, f"the inputs' shapes ask for more than the limit of {limit:,} bytes (serve.max_tensor_bytes)"
+def encode_output(name: str, array: Array, is_binary: bool) -> tuple[dict[str, Any], bytes]:
+    """Return an output's entry in the reply's JSON, and the bytes that follow that JSON if it is sent in binary."""
+    datatype = datatype_of(array.dtype)
+    entry: dict[str, Any] = {"name": name, "datatype": datatype, "shape": array.shape}
+    values = array.ravel()
+
+    if not is_binary:
+        entry["data"] = values.tolist() if datatype == "BYTES" else storable(values).tolist()
+        return entry, b""
+
+    if datatype == "BYTES":
+        data = _strings_to_binary(values)
+    else:
+        data = values.astype(_DTYPE_BY_DATATYPE[datatype], copy=False).tobytes()
+    entry["parameters"] = {"binary_data_size": len(data)}
+    return entry, data
+
+
+def decode_inputs(tensors: list[InputTensor], binary: memoryview, max_bytes: int) -> dict[str, Array]:
+    """Return a request's inputs as arrays, by name. `binary` is the part of the body that follows the JSON.
+
+    The shapes are held to `max_bytes` before any array is allocated.
+    """
+    if sum(map(_bytes_for_shape, tensors)) > max_bytes:
+        message = f"the inputs' shapes ask for more than the limit of {max_bytes:,} bytes (serve.max_tensor_bytes)"
+        raise RequestError(413, message)
+    declared_bytes = sum(tensor.parameters.binary_data_size or 0 for tensor in tensors)
+    if declared_bytes != len(binary):
+        raise InputError(
+            f"the inputs' binary_data_size come to {declared_bytes} bytes, and {len(binary)} follow the JSON"
         )
-    stated = sum(tensor.parameters.binary_data_size or 0 for tensor in tensors)
-    if stated != len(binary):
-        raise InputError(f"the inputs' binary_data_size come to {stated} bytes, and {len(binary)} follow the JSON")
+
     arrays = {}
+    start = 0
     for tensor in tensors:
-        size, dtype, count = tensor.parameters.binary_data_size, DTYPES[tensor.datatype], math.prod(tensor.shape)
+        end = start + (tensor.parameters.binary_data_size or 0)
         try:
             if tensor.name in arrays:
                 raise ValueError("it is given twice")
-            if (size is None) == (tensor.data is None):
-                raise ValueError("it needs either data or parameters.binary_data_size")
-            flat = _from_json(tensor.data or [], dtype) if size is None else _from_binary(binary[:size], dtype)
-            if flat.size != count:
-                raise ValueError(f"its shape {tensor.shape} has {count} values, and {flat.size} came")
+            values = _decode_values(tensor, binary[start:end])
         except (ValueError, OverflowError, struct.error) as error:
             raise InputError(f"the input {tensor.name!r:.200}: {error}") from None
-        arrays[tensor.name], binary = flat.reshape(tensor.shape), binary[size or 0 :]
+        arrays[tensor.name] = values.reshape(tensor.shape)
+        start = end
     return arrays
 
 
-def encode(name: str, array: Array, binary: bool) -> tuple[dict[str, Any], bytes]:
-    """The tensor's JSON, and the bytes that follow it."""
-    datatype = datatype_of(array.dtype)
-    head, flat = {"name": name, "datatype": datatype, "shape": array.shape}, array.ravel()
-    if not binary:
-        return head | {"data": storable(flat).tolist() if datatype != "BYTES" else flat.tolist()}, b""
-    if datatype == "BYTES":
-        data = b"".join(_LENGTH.pack(len(item)) + item for item in (text.encode() for text in flat))
-    else:
-        data = flat.astype(DTYPES[datatype], copy=False).tobytes()
-    return head | {"parameters": {"binary_data_size": len(data)}}, data
+def _bytes_for_shape(tensor: InputTensor) -> int:
+    """Return the memory that a tensor asks for.
+
+    An empty axis counts as one, because an engine may size other tensors by the remaining axes.
+    """
+    dtype = _DTYPE_BY_DATATYPE.get(tensor.datatype)
+    if dtype is None:
+        hint = suggest(tensor.datatype[:60], _DTYPE_BY_DATATYPE)
+        raise InputError(f"unknown datatype {tensor.datatype!r:.60}. {hint}")
+    return math.prod(max(length, 1) for length in tensor.shape) * dtype.itemsize
 
 
-def _size(tensor: InputTensor) -> int:
-    """An empty axis counts as one, because an engine may size other tensors by the rest."""
-    if tensor.datatype not in DTYPES:
-        raise InputError(f"unknown datatype {tensor.datatype!r:.60}. {suggest(tensor.datatype[:60], DTYPES)}")
-    return math.prod(max(length, 1) for length in tensor.shape) * DTYPES[tensor.datatype].itemsize
+def _decode_values(tensor: InputTensor, binary: memoryview) -> Array:
+    """Return a tensor's values as a flat array. `binary` is its own share of the bytes after the JSON."""
+    is_binary = tensor.parameters.binary_data_size is not None
+    is_json = tensor.data is not None
+    if is_binary == is_json:
+        raise ValueError("it needs either data or parameters.binary_data_size")
+
+    dtype = _DTYPE_BY_DATATYPE[tensor.datatype]
+    values = _from_binary(binary, dtype) if tensor.data is None else _from_json(tensor.data, dtype)
+    expected_count = math.prod(tensor.shape)
+    if values.size != expected_count:
+        raise ValueError(f"its shape {tensor.shape} has {expected_count} values, and {values.size} came")
+    return values
 
 
-def _from_json(data: list[Any], dtype: np.dtype[Any]) -> Array:
-    """NumPy alone would make an integer of 1.5, and a number of "1"."""
-    while (types := set(map(type, data))) == {list}:
-        if len(set(map(len, data))) > 1:
+def _from_json(values: list[Any], dtype: np.dtype[Any]) -> Array:
+    """Return JSON values, in a flat list or in nested ones, as a flat array.
+
+    Their types are checked here, since NumPy alone would make an integer of 1.5, and a number of "1".
+    """
+    value_types = set(map(type, values))
+    while value_types == {list}:
+        if len(set(map(len, values))) > 1:
             raise ValueError("its nested lists differ in length")
-        data = [value for row in data for value in row]
+        values = [value for row in values for value in row]
+        value_types = set(map(type, values))
+
     kind = dtype_kind(dtype)
-    if not types <= _JSON_TYPES[kind]:
-        data = [float(value) if kind == "float" and value in _NOT_FINITE else value for value in data]
-        for value in data:
-            if type(value) not in _JSON_TYPES[kind]:
-                raise ValueError(f"{value!r:.60} is not of type {_NAMES[dtype]}")
-    if kind == "integer" and data and not np.iinfo(dtype).min <= min(data) <= max(data) <= np.iinfo(dtype).max:
-        raise ValueError(f"its values do not all fit {_NAMES[dtype]}")
-    if kind != "float":
-        return np.array(data, dtype)
-    wide = np.array(data, np.float64)
+    allowed_types = _JSON_TYPES_BY_KIND[kind]
+    # Only a tensor with a value of another type pays for a walk in Python.
+    if not value_types <= allowed_types:
+        if kind == "float":
+            values = [float(value) if value in _NON_FINITE_STRINGS else value for value in values]
+        for value in values:
+            if type(value) not in allowed_types:
+                raise ValueError(f"{value!r:.60} is not of type {_DATATYPE_BY_DTYPE[dtype]}")
+
+    if kind == "float":
+        return _checked_floats(values, dtype)
+    if kind == "integer":
+        return _checked_integers(values, dtype)
+    return np.array(values, dtype)
+
+
+def _checked_integers(values: list[int], dtype: np.dtype[Any]) -> Array:
+    """Return the values as an array, unless one is out of the dtype's range."""
+    limits = np.iinfo(dtype)
+    if values and (min(values) < limits.min or max(values) > limits.max):
+        raise ValueError(f"its values do not all fit {_DATATYPE_BY_DTYPE[dtype]}")
+    return np.array(values, dtype)
+
+
+def _checked_floats(values: list[float], dtype: np.dtype[Any]) -> Array:
+    """Return the values as an array, unless a finite one would overflow to infinity in the dtype."""
+    as_float64 = np.array(values, np.float64)
     with np.errstate(over="ignore"):
-        narrow = wide.astype(dtype)
-    if (np.isinf(narrow) != np.isinf(wide)).any():
-        raise ValueError(f"its values do not all fit {_NAMES[dtype]}")
-    return narrow
+        array = as_float64.astype(dtype)
+    if (np.isinf(array) != np.isinf(as_float64)).any():
+        raise ValueError(f"its values do not all fit {_DATATYPE_BY_DTYPE[dtype]}")
+    return array
 
 
 def _from_binary(data: memoryview, dtype: np.dtype[Any]) -> Array:
-    if dtype.kind == "b":
+    """Return a tensor's bytes as a flat array. Numbers are not copied."""
+    if dtype.hasobject:
+        return _strings_from_binary(data)
+    if dtype.kind == "b":  # Any byte but 0 is true, and NumPy's own booleans must be 0 or 1.
         return np.asarray(np.frombuffer(data, np.uint8) != 0)
-    if not dtype.hasobject:
-        return np.frombuffer(data, dtype)
-    texts, start = [], 0
-    while start < len(data):
-        end = start + _LENGTH.size + _LENGTH.unpack_from(data, start)[0]
+    return np.frombuffer(data, dtype)
+
+
+def _strings_from_binary(data: memoryview) -> Array:
+    strings = []
+    offset = 0
+    while offset < len(data):
+        length = _STRING_LENGTH.unpack_from(data, offset)[0]
+        start = offset + _STRING_LENGTH.size
+        end = start + length
         if end > len(data):
             raise ValueError("a string is longer than the bytes that are left")
-        texts.append(str(data[start + _LENGTH.size : end], "utf-8"))
-        start = end
-    return np.array(texts, object)
+        strings.append(str(data[start:end], "utf-8"))
+        offset = end
+    return np.array(strings, object)
+
+
+def _strings_to_binary(strings: Array) -> bytes:
+    parts = []
+    for string in strings:
+        encoded = string.encode()
+        parts.append(_STRING_LENGTH.pack(len(encoded)) + encoded)
+    return b"".join(parts)

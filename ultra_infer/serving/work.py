@@ -14,9 +14,10 @@ from ultra_infer.base.errors import InputError
 from ultra_infer.base.user_code import failing_the_item
 from ultra_infer.deploy.description import Description
 from ultra_infer.ir.tensor import Array
-from ultra_infer.serving.batcher import Work
-from ultra_infer.serving.fields import json_object, parse_request
-from ultra_infer.serving.replies import Refusal, reply
+from ultra_infer.serving.batcher import BatchRunner
+from ultra_infer.serving.errors import RequestError
+from ultra_infer.serving.fields import parse_json_object, parse_request
+from ultra_infer.serving.replies import json_reply
 from ultra_infer.tasks.batching import Tensors, row_count, row_layout, run_stacked
 from ultra_infer.tasks.items import Body, Item, ItemReader
 from ultra_infer.tasks.results import as_png
@@ -25,16 +26,16 @@ from ultra_infer.tasks.task import ItemError, Task, without_item_numbers
 logger = logging.getLogger(__name__)
 
 
-def work_for(task: Task[Any, Any], description: Description) -> Work:
+def runner_for(task: Task[Any, Any], description: Description) -> BatchRunner:
     """Return how a task's requests are run: by which function, in batches of what size, and on how many threads."""
     threads = description.settings.serve.concurrency
     if task.api == "tensors":
-        return Work(partial(_run_tensors, task), _stackable_rows(task, description), threads)
+        return BatchRunner(partial(_run_tensors, task), _stackable_rows(task, description), threads)
     if task.api == "embeddings":
-        return Work(partial(_run_embeddings, task), task.batch_size, threads)
+        return BatchRunner(partial(_run_embeddings, task), task.batch_size, threads)
     if task.api == "chat":  # Each generation has a thread, and the task lets them share its steps.
-        return Work(_run_calls, 1, task.batch_size)
-    return Work(partial(_run_predictions, task), task.batch_size, threads)
+        return BatchRunner(_run_calls, 1, task.batch_size)
+    return BatchRunner(partial(_run_predictions, task), task.batch_size, threads)
 
 
 def _run_predictions(task: Task[Any, Any], bodies: list[Body]) -> list[Response | Exception]:
@@ -50,11 +51,11 @@ def _read_body(reader: ItemReader, body: Body) -> Item | Exception:
             with failing_the_item("reading the request"):
                 return reader.from_body(body)
         # A null is the same as an absent field.
-        values = {name: value for name, value in json_object(body.data).items() if value is not None}
+        values = {name: value for name, value in parse_json_object(body.data).items() if value is not None}
         request = parse_request(reader.request_schema, values)
         with failing_the_item("reading the request"):
             return reader.from_request(dict(request))
-    except (Refusal, *ItemError) as error:
+    except (RequestError, *ItemError) as error:
         return error
 
 
@@ -65,7 +66,7 @@ def _respond(task: Task[Any, Any], result: Any) -> Response | Exception:
         with failing_the_item(f"converting the result of {task.task}"):
             if isinstance(result, Image.Image):
                 return Response(as_png(result), media_type="image/png")
-            return reply(task.result_as_json(result))
+            return json_reply(task.result_as_json(result))
     except ItemError as error:
         return error
 

@@ -1,0 +1,90 @@
+"""The handlers under /v1 that do not generate text: the list of models, embeddings, and predict."""
+
+import base64
+import time
+from typing import Any
+
+from starlette.responses import Response
+
+from ultra_infer.ir.tensor import Array
+from ultra_infer.serving.context import RequestContext
+from ultra_infer.serving.errors import RequestError
+from ultra_infer.serving.openai_requests import EmbeddingRequest
+from ultra_infer.serving.replies import json_reply
+from ultra_infer.serving.service import ServedModel
+from ultra_infer.tasks.items import Body
+
+_SERVER_START_TIME = int(time.time())
+
+
+async def list_models(context: RequestContext) -> Response:
+    """Reply with the models that are loaded."""
+    models = [_describe_model(model) for model in context.service.loaded_models()]
+    return json_reply({"object": "list", "data": models})
+
+
+async def retrieve_model(context: RequestContext) -> Response:
+    """Reply with one model's task, backend and precision."""
+    model = context.find_model(context.request.path_params["name"])
+    return json_reply(_describe_model(model))
+
+
+async def embeddings(context: RequestContext) -> Response:
+    """Reply with a vector for each text."""
+    request = EmbeddingRequest.from_body(await context.read_body(context.service.max_body_bytes))
+    model = context.find_model(request.model, api="embeddings")
+
+    texts = request.texts()
+    vectors, token_count = await model.queue.submit(texts, item_count=len(texts))
+    dimensions = len(vectors[0])
+    if request.dimensions is not None and request.dimensions != dimensions:
+        message = f"{model.name} gives {dimensions} dimensions, and cannot give {request.dimensions}"
+        raise RequestError(400, message, "unsupported_parameter", "dimensions")
+
+    data = [
+        {"object": "embedding", "index": index, "embedding": _encode_vector(vector, request.encoding_format)}
+        for index, vector in enumerate(vectors)
+    ]
+    context.service.metrics.tokens.labels(model.name, "prompt").inc(token_count)
+    usage = {"prompt_tokens": token_count, "total_tokens": token_count}
+    return json_reply({"object": "list", "model": model.name, "data": data, "usage": usage})
+
+
+async def predict(context: RequestContext) -> Response:
+    """Reply with a task's result for the item in the body: as JSON, or as a PNG if the result is a picture."""
+    request = context.request
+    model = context.find_model(request.path_params["name"], api="predict")
+
+    query_key = next(iter(request.query_params), None)
+    if query_key:
+        message = f"this route takes no query, got {query_key!r:.60}. A task's options are in its deployment."
+        raise RequestError(400, message)
+    content_type = request.headers.get("content-type", "").lower()
+    if content_type.startswith("multipart/"):
+        raise RequestError(415, "the body must be the file itself, not a form. With curl, use --data-binary @FILE.")
+
+    data = await context.read_body(model.limits.max_body_bytes)
+    body = Body(data, content_type.startswith("application/json"), model.limits.max_tensor_bytes)
+    # The model's thread also reads the item and encodes the result, so that neither holds up the event loop.
+    response: Response = await model.queue.submit(body)
+    return response
+
+
+def _describe_model(model: ServedModel) -> dict[str, Any]:
+    """Return OpenAI's model object, with the task, the backend and the precision added."""
+    return {
+        "id": model.name,
+        "object": "model",
+        "created": _SERVER_START_TIME,
+        "owned_by": "ultra-infer",
+        "task": model.task.task,
+        "backend": model.task.backend_name,
+        "precision": model.task.precision,
+    }
+
+
+def _encode_vector(vector: Array, encoding_format: str) -> Any:
+    """Return a vector as a list of numbers, or as the base64 of its little-endian float32 values."""
+    if encoding_format == "base64":
+        return base64.b64encode(vector.astype("<f4").tobytes()).decode()
+    return vector.tolist()
