@@ -5,19 +5,20 @@ from collections.abc import Mapping, Sequence
 from importlib.metadata import version
 from typing import Any
 
-import pydantic
 from pydantic.json_schema import models_json_schema
 
 from ultra_infer.serving.endpoint import RouteSpec
 from ultra_infer.serving.inference_protocol import MODEL_VERSION
 from ultra_infer.serving.service import ModelService
+from ultra_infer.tasks.items import ItemReader
 
 _RESPONSES = {"200": {"description": "The answer."}, "default": {"description": "An error."}}
 
 
 def openapi_document(routes: Sequence[RouteSpec], service: ModelService) -> dict[str, Any]:
     """Return the document for these routes. The models' names are its examples, and their tasks add their schemas."""
-    item_schemas = _item_schemas(service)
+    readers = [model.task.item_reader() for model in service.loaded_models() if model.task.api == "predict"]
+    item_schemas = list(dict.fromkeys(reader.request_schema for reader in readers if reader.request_schema))
     body_schemas = [route.body_schema for route in routes if route.body_schema]
     distinct_schemas = dict.fromkeys([*body_schemas, *item_schemas])
     references, definitions = models_json_schema(
@@ -33,7 +34,7 @@ def openapi_document(routes: Sequence[RouteSpec], service: ModelService) -> dict
         if route.body_schema:
             operation["requestBody"] = _json_body(references[route.body_schema, "validation"])
         if route.takes_item:
-            operation["requestBody"] = _item_body(item_references)
+            operation["requestBody"] = _item_body(item_references, readers)
         paths[path] = {route.method.lower(): operation}
 
     return {
@@ -42,16 +43,6 @@ def openapi_document(routes: Sequence[RouteSpec], service: ModelService) -> dict
         "paths": paths,
         "components": {"schemas": definitions["$defs"]},
     }
-
-
-def _item_schemas(service: ModelService) -> list[type[pydantic.BaseModel]]:
-    """Return the schemas of the JSON that the loaded tasks take at the predict route, each once."""
-    schemas = []
-    for model in service.loaded_models():
-        schema = model.task.item_reader().request_schema
-        if schema and schema not in schemas:
-            schemas.append(schema)
-    return schemas
 
 
 def _path_parameters(path: str, examples: Mapping[str, list[str]]) -> list[dict[str, Any]]:
@@ -65,11 +56,24 @@ def _json_body(reference: dict[str, Any]) -> dict[str, Any]:
     return {"required": True, "content": {"application/json": {"schema": reference}}}
 
 
-def _item_body(item_references: list[dict[str, Any]]) -> dict[str, Any]:
-    """Describe the body of the predict route: JSON in one of the tasks' schemas, any other JSON, or a file."""
-    any_json: dict[str, Any] = {}
+def _item_body(item_references: list[dict[str, Any]], readers: Sequence[ItemReader]) -> dict[str, Any]:
+    """Describe the body of the predict route, which is a file or JSON.
+
+    If the served tasks take JSON of one schema alone, that is the route's, so that a generated client has its fields.
+    """
+    if len(item_references) == 1 and not any(map(_may_take_any_json, readers)):
+        json_schema = item_references[0]
+    else:
+        any_json: dict[str, Any] = {}
+        json_schema = {"anyOf": [*item_references, any_json]}
+
     content = {
-        "application/json": {"schema": {"anyOf": [*item_references, any_json]}},
+        "application/json": {"schema": json_schema},
         "application/octet-stream": {"schema": {"type": "string", "format": "binary"}},
     }
     return {"required": True, "content": content}
+
+
+def _may_take_any_json(reader: ItemReader) -> bool:
+    """Tell whether a reader parses a body itself, with no schema. The default reader takes the body for a file."""
+    return reader.request_schema is None and type(reader).from_body is not ItemReader.from_body
