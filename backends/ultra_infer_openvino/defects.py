@@ -31,7 +31,9 @@ _WIDER_TYPES = {"int8": "int32", "uint8": "int32", "int16": "int32", "uint16": "
 """For each short integer, the type in which its arithmetic does not saturate."""
 
 # The positions of inputs.
+_ATTENTION_MASK = 3
 _ATTENTION_PAST_KEY = 4
+_ATTENTION_KEY_LENGTHS = 6
 _LSTM_PEEPHOLES = 7
 _RESIZE_SIZES = 3
 _ZERO_POINT = 2
@@ -95,6 +97,11 @@ def _may_have_odd_zero_point(node: Node) -> bool:
 
 
 # Tests for the rules on attributes and inputs that the engine ignores
+
+
+def _may_hide_every_key_in_bfloat16(node: Node) -> bool:
+    has_boolean_mask = node.dtype(_ATTENTION_MASK) == "bool"
+    return node.dtype() == "bfloat16" and (has_boolean_mask or bool(node.input(_ATTENTION_KEY_LENGTHS)))
 
 
 def _has_attention_window(node: Node) -> bool:
@@ -290,6 +297,12 @@ DEFECTS = (
         "it misplaces the causal mask after past keys",
         when=lambda node: node.attribute("is_causal") and node.input(_ATTENTION_PAST_KEY),
         repair=expand,
+    ),
+    ui.Defect(
+        "Attention",
+        "without AVX-512, its bfloat16 kernel does not give zeros for a query that sees no key",
+        when=_may_hide_every_key_in_bfloat16,
+        repair=computing_in(bfloat16="float32"),
     ),
     ui.Defect(
         "HammingWindow MeanVarianceNormalization",

@@ -3,6 +3,9 @@
 When a new release of an engine gets a witness right, limit that rule with `versions`.
 """
 
+import sys
+from pathlib import Path
+
 import numpy as np
 import onnx
 import pytest
@@ -68,6 +71,7 @@ WITNESSES = {
         "g (float[1] x) => (bool[1] y) { y = Greater(x, x) }", np.float32([np.nan]), np.bool_([False])
     ),
     "it gives the largest float": "reduce_max_empty_set",
+    "without AVX-512, its bfloat16": "attention_4d_causal_padded_kv_bf16",
     "it ignores the window": "attention_local_window",
     "it misplaces the causal mask": "attention_4d_with_past_and_present_qk_matmul_bias_4d_mask_causal",
     "it keeps the constants": "hammingwindow",
@@ -87,6 +91,9 @@ WITNESSES = {
     "it gives equal values": "top_k_same_values",
     "it drops a box": "nonmaxsuppression_iou_threshold_boundary",
 }
+# The engine has other kernels for each instruction set. These rules hold on every CPU, and are needed only on some.
+HAS_AVX512 = "avx512f" in Path("/proc/cpuinfo").read_text() if sys.platform == "linux" else False
+NOT_NEEDED_HERE = "without AVX-512" if HAS_AVX512 else "it takes NaN"
 RULES = [
     pytest.param(name, rule, id=f"{name}: {rule.reason}")
     for name, backend in (("ort", OrtBackend), ("openvino", OpenVinoBackend))
@@ -115,8 +122,15 @@ def test_a_rule_is_still_needed(backend, rule, outcome):
     if rule.operator != "*":
         nodes = [node for node in nodes if node.op_type in rule.operator.split()]
     assert any(rule.when is None or rule.when(node) for node in nodes), "the witness does not match the rule"
-    assert outcome(case, backend, "ignore") in ("wrong", "crashed"), "the engine no longer has this defect"
+    if not rule.reason.startswith(NOT_NEEDED_HERE):
+        assert outcome(case, backend, "ignore") in ("wrong", "crashed"), "the engine no longer has this defect"
     assert outcome(case, backend, "apply") in ("right", "warned", "refused")
+
+
+def test_a_query_that_a_boolean_mask_hides_every_key_from_gives_zeros_in_bfloat16():
+    text = "g (bfloat16[1, 1, 2, 4] x, bool[2, 2] mask) => (bfloat16[1, 1, 2, 4] y) { y = Attention(x, x, x, mask) }"
+    inputs = {"x": np.ones((1, 1, 2, 4), "bfloat16"), "mask": np.bool_([[0, 0], [1, 1]])}
+    assert support.infer(text, "openvino", inputs, opset=23)[0].ravel().tolist() == [0] * 4 + [1] * 4
 
 
 PEEPHOLES = """
