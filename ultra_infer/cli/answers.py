@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from ultra_infer.generation.stream import Stream
 
 
-def answer(model: Any, prompt: Any, show: bool = True) -> "Generation":
+def generate_and_print(model: Any, prompt: Any, show: bool = True) -> "Generation":
     """Generate and return the answer to a prompt, and print its speed. With `show`, its text is printed as it comes.
 
     `model` is a task whose `api` is 'chat'. Ctrl-C ends the answer at its next token.

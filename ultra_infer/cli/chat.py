@@ -10,7 +10,6 @@ import typer
 
 from ultra_infer.base.errors import ConfigError, InputError
 from ultra_infer.cli import flags
-from ultra_infer.cli.answers import answer
 from ultra_infer.cli.console import complain, status
 from ultra_infer.cli.overrides import describe_defaulting_to_fastest, overrides_from_flags
 
@@ -77,7 +76,7 @@ class _Conversation:
         """Print the model's answer to a message. A message that the model refuses is not kept, nor are its pictures."""
         message = {"role": "user", "content": [*self._pictures, text]}
         self._pictures = []
-        result = answer(self._model, [*self._messages, message])
+        result = generate_and_print(self._model, [*self._messages, message])
         self._messages.append(message)
         self._messages.append({"role": "assistant", "content": result.text.lstrip()})
 

@@ -42,7 +42,7 @@ def inspect(
     )
     description = describe(source, overrides)
     deployment = resolve(description)
-    with description.origin.blaming():
+    with description.origin.locating_errors():
         reports = {role: inspect_graph(option, backend) for role, option in deployment.all_graphs().items()}
 
     if as_json:

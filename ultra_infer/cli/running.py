@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ultra_infer.base.user_code import failing_the_item
-from ultra_infer.cli.answers import answer
+from ultra_infer.cli.answers import generate_and_print
 from ultra_infer.cli.console import complain, say, say_json
 from ultra_infer.cli.outputs import OutputFiles
 from ultra_infer.ir.arrays import write_arrays
@@ -44,7 +44,7 @@ def run_items(task: Task[Any, Any], items: Sequence[Item], output: Path | None, 
 def run_prompt(model: Any, item: Item, output: Path | None, as_json: bool) -> None:
     """Run a task of the chat API on one prompt, and show its answer as it comes."""
     files = OutputFiles(output, model, [item], is_file=not output.is_dir()) if output else None
-    result = answer(model, item.value, show=not as_json)
+    result = generate_and_print(model, item.value, show=not as_json)
     if as_json:
         _print_result(model, item, result, as_json, with_name=False)
     if files:

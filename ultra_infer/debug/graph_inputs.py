@@ -31,7 +31,7 @@ def find_graph(
         return graphs[role], read_arrays(Path(item))
     if isinstance(item, str | os.PathLike):
         item = reader.from_argument(os.fspath(item)) if isinstance(item, str) else reader.from_file(Path(item))
-    if isinstance(item, Mapping) and not reader.mapping_is_item:
+    if isinstance(item, Mapping) and reader.mapping_is_graph_inputs:
         return graphs[role], item
 
     with warnings.catch_warnings(action="ignore", category=AccuracyWarning), open_task(deployment) as task:

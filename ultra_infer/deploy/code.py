@@ -28,7 +28,7 @@ def check_trust(description: Description) -> None:
 
     for key, reference in references.items():
         if names_code(reference) and not description.origin.trusts(*key):
-            with description.origin.blaming(*key):
+            with description.origin.locating_errors(*key):
                 raise ConfigError(
                     f"this file came with the model, and it would run the Python code {reference}. "
                     "Read that code, and then allow it with --trust-code, or trust_code=True."
@@ -39,8 +39,8 @@ def import_task(description: Description) -> TaskType | None:
     """Return the task that a deployment names, or None if it leaves that to its model."""
     if description.settings.task is None:
         return None
-    with description.origin.blaming("task"):
-        return find_task(description.settings.task, description.origin.base("task"))
+    with description.origin.locating_errors("task"):
+        return find_task(description.settings.task, description.origin.base_folder("task"))
 
 
 def import_steps(description: Description) -> list[Step | CustomStep] | None:
@@ -51,8 +51,8 @@ def import_steps(description: Description) -> list[Step | CustomStep] | None:
     steps: list[Step | CustomStep] = []
     for index, step in enumerate(description.settings.preprocess):
         if isinstance(step, StepReference):
-            with description.origin.blaming("preprocess", index):
-                code = _import_step(step.code, description.origin.base("preprocess"))
+            with description.origin.locating_errors("preprocess", index):
+                code = _import_step(step.code, description.origin.base_folder("preprocess"))
             steps.append(CustomStep(code, step.settings))
         else:
             steps.append(step)

@@ -23,14 +23,17 @@ _MERGED_KEYS = ("options", "backend_options", "graphs", "shapes", "prefetch", "s
 
 @dataclass(frozen=True)
 class Origin:
-    """Where a deployment's keys came from. That decides their line, what their paths mean, and if they are trusted."""
+    """Where a deployment's keys came from.
+
+    That decides the line in an error, the base of a relative path, and whether a key may name code.
+    """
 
     document: Document | None = None
     overrides: Mapping[str, Any] = field(default_factory=dict)
     directory: Path = field(default_factory=Path.cwd)
     """What the overrides' paths are relative to. It is stored so that they mean the same in another process."""
     section: KeyPath = ()
-    """Where the deployment stands in the document, if it is written in place under `uses`."""
+    """The keys that lead to a deployment that is written inline, such as ('uses', 'reader'). Else it is empty."""
     trusts_document: bool = True
     """False for a file that the user did not name, such as one that was found in a model folder."""
     trusts_overrides: bool = True
@@ -43,16 +46,18 @@ class Origin:
     @property
     def file_values(self) -> Mapping[str, Any]:
         """The keys that the document gives this deployment."""
-        values: Mapping[str, Any] = self.document.values if self.document else {}
-        for key in self.section if self.document else ():
+        if self.document is None:
+            return {}
+        values: Mapping[str, Any] = self.document.values
+        for key in self.section:
             values = values[str(key)]
         return values
 
     def is_in_file(self, key: KeyPath) -> bool:
         """Tell whether a key's value is the document's, and not an override's."""
-        return self.document is not None and not _has_key(self.overrides, key)
+        return self.document is not None and not _is_overridden(self.overrides, key)
 
-    def base(self, *key: str | int) -> Path:
+    def base_folder(self, *key: str | int) -> Path:
         """Return what a path under a key is relative to: the file's folder, or for an override the working one."""
         return self.file.parent if self.file and self.is_in_file(key) else self.directory
 
@@ -61,15 +66,16 @@ class Origin:
         return self.trusts_document if self.is_in_file(key) else self.trusts_overrides
 
     @contextmanager
-    def blaming(self, *key: str | int) -> Iterator[None]:
-        """Add the file and the line to an error in a setting. Any other error is put down to `key`."""
+    def locating_errors(self, *key: str | int) -> Iterator[None]:
+        """Add the file and the line to an error in a setting. Any other error is attributed to `key`."""
         try:
             yield
         except SettingError as error:
             message = str(SettingError((*self.section, *error.key), error.problem))
             raise ConfigError(self._with_place(error.key, message)) from None
         except UltraInferError as error:
-            if not self.section and not (key and self.is_in_file(key)):
+            has_location = self.section or (key and self.is_in_file(key))
+            if not has_location:
                 raise
             message = str(SettingError((*self.section, *key), str(error)))
             raise type(error)(self._with_place(key, message)) from error
@@ -77,7 +83,7 @@ class Origin:
     def _with_place(self, key: KeyPath, message: str) -> str:
         if self.document is None or not self.is_in_file(key):
             return message
-        # A graph's setting may stand at the top, or under its role.
+        # A graph's setting may be written at the top level or under its role. Use the first place that has it.
         under_roles = [("graphs", role, *key) for role in _keys_of(self.file_values.get("graphs"))]
         candidates = [(*self.section, *candidate) for candidate in (key, *under_roles)]
         written = next((candidate for candidate in candidates if candidate in self.document.lines), candidates[0])
@@ -105,7 +111,7 @@ class Description:
         return model.stem if model.is_file() else model.absolute().name
 
     @property
-    def home(self) -> Path | None:
+    def model_folder(self) -> Path | None:
         """The model folder whose own deployment file this is, if it is one."""
         file = self.origin.file
         if file is None or file.name != FOLDER_FILE or self.origin.section:
@@ -114,7 +120,7 @@ class Description:
 
     def path(self, key: str) -> Path:
         """Return the file that a top-level key names."""
-        return self.origin.base(key) / Path(getattr(self.settings, key)).expanduser()
+        return self.origin.base_folder(key) / Path(getattr(self.settings, key)).expanduser()
 
     def with_settings(self, **changes: Any) -> Self:
         """Return a copy with other values for some keys. They are not checked."""
@@ -150,20 +156,25 @@ def describe_origin(origin: Origin, defaults: Mapping[str, Any] | None = None) -
     for key, value in _without_self_trust(origin.overrides, origin.trusts_overrides).items():
         values[key] = merge(values.get(key), value) if key in _MERGED_KEYS else value
 
-    # A key with nothing after it is as good as absent, but a misspelt one is still reported.
+    # Drop known keys whose value is null. Unknown ones stay, so that validation reports them.
     known = DeploymentSettings.model_fields
     values = {key: value for key, value in values.items() if value is not None or key not in known}
 
-    with origin.blaming():
-        settings = parse_settings(DeploymentSettings, merge(defaults or {}, values))
-        if settings.hpi_config:
-            values = settings.hpi_config.as_settings() | values
-            settings = parse_settings(DeploymentSettings, merge(defaults or {}, values))
-    return Description(settings, origin, merge(defaults or {}, values))
+    with origin.locating_errors():
+        description = _checked(origin, defaults, values)
+        hpi_config = description.settings.hpi_config
+        if hpi_config:  # Expand PaddleX's settings into ordinary keys. Those that are given explicitly win.
+            description = _checked(origin, defaults, hpi_config.as_settings() | values)
+    return description
+
+
+def _checked(origin: Origin, defaults: Mapping[str, Any] | None, values: Mapping[str, Any]) -> Description:
+    all_values = merge(defaults or {}, values)
+    return Description(parse_settings(DeploymentSettings, all_values), origin, all_values)
 
 
 def merge(old: Any, new: Any) -> Any:
-    """Return `new`, with the keys of `old` that it lacks at every level where both are mappings."""
+    """Deep-merge two mappings, where `new` wins. If either is not a mapping, return `new`."""
     if isinstance(old, Mapping) and isinstance(new, Mapping):
         return {**old, **{key: merge(old.get(key), value) for key, value in new.items()}}
     return new
@@ -174,8 +185,8 @@ def _without_self_trust(values: Mapping[str, Any], is_trusted: bool) -> dict[str
     return {key: value for key, value in values.items() if is_trusted or key != "trust_code"}
 
 
-def _has_key(values: Any, key: KeyPath) -> bool:
-    """Tell whether nested mappings have a key, or a value above it that replaces all below."""
+def _is_overridden(values: Any, key: KeyPath) -> bool:
+    """Tell whether the overrides set a key, or one above it: `preprocess: [...]` overrides `preprocess[0]` too."""
     for part in key:
         if not isinstance(values, Mapping):
             return True

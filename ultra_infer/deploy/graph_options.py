@@ -17,17 +17,17 @@ from ultra_infer.sources import paddlex
 from ultra_infer.sources.folder import ModelFolder
 
 
-def assign_roles(description: Description, main: Model, by_role: Mapping[str, Model]) -> dict[str, Path]:
+def assign_roles(description: Description, main_model: Model, models_by_role: Mapping[str, Model]) -> dict[str, Path]:
     """Return each graph's file by role: those of the top-level `model`, with those under `graphs` in their place."""
-    files = dict(main.graph_files)
+    files = dict(main_model.graph_files)
     for role in description.settings.graphs:
-        if role not in by_role:
+        if role not in models_by_role:
             if not parts_of(role, files):
-                with description.origin.blaming("graphs", role, "model"):
+                with description.origin.locating_errors("graphs", role, "model"):
                     raise ConfigError("this key is required")
             continue
 
-        replacements = _graphs_for_role(role, by_role[role].graph_files)
+        replacements = _graphs_for_role(role, models_by_role[role].graph_files)
         for name in parts_of(role, files):
             if name not in replacements:  # One of the same name keeps its place in a chain.
                 del files[name]
@@ -36,13 +36,13 @@ def assign_roles(description: Description, main: Model, by_role: Mapping[str, Mo
 
 
 def runtime_options(
-    settings: DeploymentSettings, files: Mapping[str, Path], main: Model, folders: Mapping[str, ModelFolder]
+    settings: DeploymentSettings, files: Mapping[str, Path], main_model: Model, folders: Mapping[str, ModelFolder]
 ) -> dict[str, RuntimeOption]:
     """Return how each graph will run. `folders` has the folder of each role that came with one."""
     options = {role: _runtime_option(path, settings, _role_settings(settings, role)) for role, path in files.items()}
     if settings.shapes and len(options) > 1:
         options = _distribute_shapes(options, settings.shapes.keys())
-    if main.precision_is_of_weights:
+    if main_model.precision_is_of_weights:
         options = {role: _with_compute_precision(option) for role, option in options.items()}
     return {role: _with_paddlex_shapes(option, folders.get(role)) for role, option in options.items()}
 

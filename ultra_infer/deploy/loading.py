@@ -1,8 +1,10 @@
 """`ultra_infer.load`, and the last stage of loading: from a resolved deployment to a running task.
 
-describe   reads the YAML file and the overrides, and checks them    (description.py)
-resolve    imports code, locates the models, and builds their graphs  (resolving.py)
-open_task  opens the graphs, and lets the task build itself           (this file)
+    describe    Read the YAML file and the overrides, and check them. This gives a `Description`.
+    resolve     Import code, locate the models, build their graphs, and configure them. This gives a `Deployment`.
+    open_task   Open the graphs, and hand them to the task's class as a `Plan`. This gives a `Task`.
+
+A role is the name by which a task knows one of its graphs, such as `det`. A task of one graph calls it `model`.
 """
 
 import os
@@ -13,7 +15,7 @@ from ultra_infer.base.settings import SettingError
 from ultra_infer.base.user_code import failing_the_load
 from ultra_infer.deploy.deployment import Deployment
 from ultra_infer.deploy.description import Description, describe
-from ultra_infer.deploy.nesting import blaming_use
+from ultra_infer.deploy.nesting import locating_errors_of_use
 from ultra_infer.deploy.resolving import resolve
 from ultra_infer.runtime.graph_set import GraphSet
 from ultra_infer.runtime.signature import Expected
@@ -44,17 +46,17 @@ def open_task(deployment: Deployment) -> Task[Any, Any]:
     with ExitStack() as stack:
         uses = {}
         for name, use in deployment.uses.items():
-            with blaming_use(deployment.description, name, use.description):
+            with locating_errors_of_use(deployment.description, name, use.description):
                 uses[name] = stack.enter_context(open_task(use))
 
-        with deployment.description.origin.blaming():
+        with deployment.description.origin.locating_errors():
             graphs = stack.enter_context(_open_graphs(deployment)) if deployment.graphs else None
             with failing_the_load(f"loading the task {deployment.task.name}"):
                 task = deployment.task.cls.from_plan(_plan(deployment, graphs, uses))
         stack.pop_all()
 
     task.task = deployment.task.name
-    task.pickle_as(load_description, deployment.description)
+    task.pickle_as(load_description, deployment.description)  # Unpickling loads it again.
     return task
 
 
@@ -62,15 +64,15 @@ def check_deployment(deployment: Deployment) -> None:
     """Raise what `open_task` would for a wrong key, file or signature, without loading an engine."""
     _check_against_task(deployment)
     for name, use in deployment.uses.items():
-        with blaming_use(deployment.description, name, use.description):
+        with locating_errors_of_use(deployment.description, name, use.description):
             check_deployment(use)
     if deployment.graphs:
-        with deployment.description.origin.blaming():
+        with deployment.description.origin.locating_errors():
             _open_graphs(deployment).close()
 
 
 def _check_against_task(deployment: Deployment) -> None:
-    with deployment.description.origin.blaming():
+    with deployment.description.origin.locating_errors():
         _refuse_unread_keys(deployment)
         deployment.task.cls.conventions.check_roles(deployment.task.name, deployment.graphs)
 
@@ -91,7 +93,7 @@ def _refuse_unread_keys(deployment: Deployment) -> None:
 def _open_graphs(deployment: Deployment) -> GraphSet:
     """Open the graphs and check their signatures. No engine is loaded yet."""
     settings = deployment.settings
-    expected = {}
+    expected = {}  # Each role's declared `inputs`, `outputs` and `sha256`.
     for role, role_settings in settings.graphs.items():
         expectations = role_settings.model_dump(include=set(Expected.model_fields))
         if any(expectations.values()):

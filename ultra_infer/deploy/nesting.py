@@ -1,5 +1,6 @@
 """Deployments inside a deployment: those under `uses`, and the deploy.yaml of a folder that `model` names."""
 
+import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
@@ -19,53 +20,70 @@ _MODEL_KEYS = ("model", "graphs", "uses")
 
 
 def describe_use(pipeline: Description, name: str) -> Description:
-    """Describe one of the deployments under a pipeline's `uses`."""
+    """Describe one of the deployments under a pipeline's `uses`.
+
+    The file's entry and the override may each be a source, a mapping of keys, or absent. An override that is a
+    source replaces the entry. One that is a mapping changes it, unless it names a model in place of a source.
+    """
     origin = pipeline.origin
-    in_file = _use_in(origin.file_values, name)
+    file_entry = _use_in(origin.file_values, name)
     override = _use_in(origin.overrides, name)
-    defaults = _settings_given(pipeline, *INHERITED_KEYS, "trust_code")
 
-    # An override that is a mapping changes the file's deployment, unless it names a model in a source's place.
     changes = dict(override) if isinstance(override, Mapping) else {}
-    if isinstance(in_file, str) and changes.keys() & _MODEL_KEYS:
-        in_file = None
-    changes |= _settings_given(pipeline, "rebuild")  # --no-rebuild is a promise about the whole start.
+    names_a_model = bool(changes.keys() & _MODEL_KEYS)
+    changes |= _settings_given(pipeline, "rebuild")  # --no-rebuild wins over a used deployment's own setting.
 
-    if isinstance(pipeline.settings.uses[name], str):
-        source = pipeline.settings.uses[name]
-        is_from_file = override is None
-    elif isinstance(in_file, str):
-        source = in_file
-        is_from_file = True
-    else:
-        document = origin.document if in_file is not None else None
-        section = (*origin.section, "uses", name)
-        return describe_origin(replace(origin, document=document, overrides=changes, section=section), defaults)
+    if isinstance(override, str | os.PathLike):
+        return _describe_use_by_source(pipeline, name, os.fspath(override), changes, is_in_file=False)
+    if isinstance(file_entry, str) and not names_a_model:
+        return _describe_use_by_source(pipeline, name, file_entry, changes, is_in_file=True)
+    return _describe_inline_use(pipeline, name, changes, is_in_file=isinstance(file_entry, Mapping))
 
-    base = origin.file.parent if origin.file and is_from_file else origin.directory
+
+def _describe_use_by_source(
+    pipeline: Description, name: str, source: str, changes: Mapping[str, Any], is_in_file: bool
+) -> Description:
+    """Describe `NAME: SOURCE`. A YAML file that it names is trusted as far as whoever named it."""
+    origin = pipeline.origin
+    base = origin.file.parent if origin.file and is_in_file else origin.directory
     use_origin = Origin(
         overrides=changes,
         directory=origin.directory,
-        trusts_document=origin.trusts_document if is_from_file else origin.trusts_overrides,
+        trusts_document=origin.trusts_document if is_in_file else origin.trusts_overrides,
         trusts_overrides=origin.trusts_overrides,
     )
-    with origin.blaming("uses", name):
-        return describe_source(local_path(source, base) or source, use_origin, defaults)
+    with origin.locating_errors("uses", name):
+        return describe_source(local_path(source, base) or source, use_origin, _inherited_settings(pipeline))
+
+
+def _describe_inline_use(pipeline: Description, name: str, changes: Mapping[str, Any], is_in_file: bool) -> Description:
+    """Describe `NAME: {keys}`, which is a section of the pipeline's own file, or of its overrides."""
+    origin = replace(
+        pipeline.origin,
+        document=pipeline.origin.document if is_in_file else None,
+        overrides=changes,
+        section=(*pipeline.origin.section, "uses", name),
+    )
+    return describe_origin(origin, _inherited_settings(pipeline))
+
+
+def _inherited_settings(pipeline: Description) -> dict[str, Any]:
+    return _settings_given(pipeline, *INHERITED_KEYS, "trust_code")
 
 
 @contextmanager
-def blaming_use(pipeline: Description, name: str, use: Description) -> Iterator[None]:
+def locating_errors_of_use(pipeline: Description, name: str, use: Description) -> Iterator[None]:
     """Add the pipeline's line to an error of a used deployment. One that is written in place has its own line."""
     if use.origin.section:
         yield
         return
-    with pipeline.origin.blaming("uses", name):
+    with pipeline.origin.locating_errors("uses", name):
         yield
 
 
 def has_deployment_file(folder: ModelFolder, description: Description) -> bool:
     """Tell whether a folder has a deploy.yaml other than the one that is being loaded."""
-    return FOLDER_FILE in folder and folder.root != description.home
+    return FOLDER_FILE in folder and folder.root != description.model_folder
 
 
 def describe_model_folder(folder: ModelFolder, outer: Description, task: TaskType | None) -> Description:
@@ -76,18 +94,19 @@ def describe_model_folder(folder: ModelFolder, outer: Description, task: TaskTyp
     overrides: dict[str, Any] = {"rebuild": outer.settings.rebuild}
     if outer.settings.preprocess is not None:
         overrides["preprocess"] = None
-    if task and names_code(_peek(folder).settings.task):
-        overrides["task"] = task.cls
+    if task and names_code(_read_folder_deployment(folder).settings.task):
+        overrides["task"] = task.cls  # The folder's own task is then never imported.
     return _describe_folder(folder, Origin(overrides=overrides), outer)
 
 
-def stands_for_the_deployment(folder: ModelFolder, outer: Description) -> bool:
+def defines_whole_deployment(folder: ModelFolder, outer: Description) -> bool:
     """Tell whether a folder's deploy.yaml is the whole deployment, and not only its model.
 
-    It is if the source itself is a hub repository, or if it describes a pipeline, which has no graphs to lend.
+    It is if the user gave the hub repository itself to `load`, or if it describes a pipeline, which has no graphs.
     """
+    # A hub id that is given straight to `load` has no file, no section, and no override for `model`.
     is_the_source = outer.origin.document is None and not outer.origin.section and "model" not in outer.origin.overrides
-    return is_the_source or bool(_peek(folder).settings.uses)
+    return is_the_source or bool(_read_folder_deployment(folder).settings.uses)
 
 
 def describe_in_place_of(folder: ModelFolder, outer: Description) -> Description:
@@ -96,7 +115,7 @@ def describe_in_place_of(folder: ModelFolder, outer: Description) -> Description
     is_trusted = outer.origin.trusts_overrides and (outer.origin.document is None or outer.origin.trusts_document)
     origin = Origin(
         overrides={"name": outer.name} | overrides,
-        directory=outer.origin.base("model"),
+        directory=outer.origin.base_folder("model"),
         trusts_overrides=is_trusted,
     )
     return _describe_folder(folder, origin, outer)
@@ -104,12 +123,12 @@ def describe_in_place_of(folder: ModelFolder, outer: Description) -> Description
 
 def _describe_folder(folder: ModelFolder, origin: Origin, outer: Description) -> Description:
     defaults = _settings_given(outer, "trust_code")
-    # Of a hub repository, only deploy.yaml is downloaded until it is known that it may be used.
+    # Download only deploy.yaml, check that it may be used, and only then download the rest.
     check_trust(describe_source(folder.path(FOLDER_FILE).parent, origin, defaults))
     return describe_source(folder.on_disk(), origin, defaults)
 
 
-def _peek(folder: ModelFolder) -> Description:
+def _read_folder_deployment(folder: ModelFolder) -> Description:
     return describe_source(folder.path(FOLDER_FILE).parent, Origin())
 
 

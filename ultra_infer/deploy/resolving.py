@@ -25,7 +25,9 @@ from ultra_infer.tasks.registry import TaskType, find_task
 from ultra_infer.tasks.tensor import task_for_bare_graphs
 
 MAX_NESTING = 8
-"""How deep deployments may stand inside each other."""
+"""How deeply deployments may be nested."""
+_TOP_LEVEL = ()
+"""The section of the top-level `model`. That of a role's own `model` is ("graphs", ROLE)."""
 
 
 @dataclass(frozen=True)
@@ -36,13 +38,14 @@ class _Context:
     parents: tuple[object, ...] = ()
 
     def inside(self, description: Description) -> Self:
-        """Return the context for what stands inside a deployment. One that stands inside itself is refused."""
+        """Return the context for the deployments nested in this one. One that is nested in itself is refused."""
         file = description.origin.file
+        # A deployment without a file cannot be part of a cycle.
         identity = (file.resolve(), description.origin.section) if file else object()
         if identity in self.parents:
             raise ConfigError(f"{file} uses itself")
         if len(self.parents) >= MAX_NESTING:
-            raise ConfigError(f"deployments stand inside each other deeper than the limit of {MAX_NESTING}")
+            raise ConfigError(f"deployments are nested deeper than the limit of {MAX_NESTING}")
         return replace(self, parents=(*self.parents, identity))
 
 
@@ -57,50 +60,50 @@ def _resolve(description: Description, context: _Context) -> Deployment:
 
     # Check all that is quick to check, before anything is downloaded.
     check_trust(description)
-    _report_missing_files(description)
+    _report_several_missing_files(description)
     named_task = import_task(description)
     steps = import_steps(description)
 
     # Locate the models, and build their graphs.
-    location = _locate(description, description.settings, (), cache, context)
-    if _stands_for_the_deployment(location, description):
-        assert isinstance(location, ModelFolder)
-        with description.origin.blaming("model"):
-            return _resolve(nesting.describe_in_place_of(location, description), context)
-    main = _build(description, location, named_task, (), cache, context)
-    by_role = _build_roles(description, cache, context)
-    files = assign_roles(description, main, by_role)
+    location = _locate(description, description.settings, _TOP_LEVEL, cache, context)
+    replacement = _whole_deployment_at(location, description)
+    if replacement:
+        with description.origin.locating_errors("model"):
+            return _resolve(replacement, context)
+    main_model = _build(description, location, named_task, _TOP_LEVEL, cache, context)
+    models_by_role = _build_roles(description, cache, context)
+    files = assign_roles(description, main_model, models_by_role)
 
     # Settle the task, and read the settings that depend on it.
-    task = named_task or main.task or _task_for(description, files)
+    task = named_task or main_model.task or _task_for(description, files)
     description = with_text_options(description, task)
-    folders = _folders(description, task, files, main, by_role)
-    model_settings = main.settings or task.cls.conventions.model_settings(folders, cache)
-    with description.origin.blaming():
+    folders = _folders(description, task, files, main_model, models_by_role)
+    model_settings = main_model.settings or task.cls.conventions.model_settings(folders, cache)
+    with description.origin.locating_errors():
         labels = read_labels(description, task.cls.conventions.strips_labels)
 
     return Deployment(
         description=description,
         task=task,
-        graphs=runtime_options(description.settings, files, main, folders),
+        graphs=runtime_options(description.settings, files, main_model, folders),
         uses=_resolve_uses(description, context),
         folder=folders.get(MAIN),
-        is_built=main.is_built,
+        is_built=main_model.is_built,
         labels=model_settings.labels if labels is None else labels,
-        preprocess=main.preprocess if steps is None else steps,
+        preprocess=main_model.preprocess if steps is None else steps,
         options=options_with_full_paths(description, task),
         model_options=model_settings.options,
     )
 
 
-def _report_missing_files(description: Description) -> None:
+def _report_several_missing_files(description: Description) -> None:
     """Report several missing files together. One alone is reported where it is used, with its line."""
     settings = description.settings
     models: dict[tuple[str, ...], str | None] = {("model",): settings.model}
     for role, graph in settings.graphs.items():
         models["graphs", role, "model"] = graph.model
 
-    paths = [local_path(model, description.origin.base(*key)) for key, model in models.items() if model]
+    paths = [local_path(model, description.origin.base_folder(*key)) for key, model in models.items() if model]
     paths += [description.path(key) for key in ("labels", "host_tensors") if isinstance(getattr(settings, key), str)]
     missing = dict.fromkeys(path for path in paths if path and not path.exists())
     if len(missing) > 1:
@@ -114,15 +117,21 @@ def _locate(
     if settings.model is None:
         return None
     key = (*section, "model")
-    with description.origin.blaming(*key):
-        return locate(settings.model, description.origin.base(*key), settings.revision, cache, context.refresh)
+    with description.origin.locating_errors(*key):
+        return locate(settings.model, description.origin.base_folder(*key), settings.revision, cache, context.refresh)
 
 
-def _stands_for_the_deployment(location: Path | ModelFolder | None, description: Description) -> bool:
+def _whole_deployment_at(location: Path | ModelFolder | None, description: Description) -> Description | None:
+    """Return the deployment that replaces this one, if `model` is a folder whose deploy.yaml defines a whole one.
+
+    An exported pipeline is such a folder. Any other deploy.yaml supplies only the model, and `_build` reads it.
+    """
     if not isinstance(location, ModelFolder) or not nesting.has_deployment_file(location, description):
-        return False
-    with description.origin.blaming("model"):
-        return nesting.stands_for_the_deployment(location, description)
+        return None
+    with description.origin.locating_errors("model"):
+        if not nesting.defines_whole_deployment(location, description):
+            return None
+        return nesting.describe_in_place_of(location, description)
 
 
 def _build(
@@ -135,8 +144,8 @@ def _build(
 ) -> Model:
     """Build the `model` of the top level, or of the role that `section` leads to."""
     if location is None:
-        return Model({})
-    with description.origin.blaming(*section, "model"):
+        return Model({})  # There is no top-level `model`.
+    with description.origin.locating_errors(*section, "model"):
         if isinstance(location, ModelFolder) and nesting.has_deployment_file(location, description):
             inner = nesting.describe_model_folder(location, description, named_task)
             return _as_model(_resolve(inner, context))
@@ -154,7 +163,10 @@ def _build_roles(description: Description, cache: Cache, context: _Context) -> d
 
 
 def _weight_precision(description: Description, section: tuple[str, ...]) -> str | None:
-    """Return the precision to build a checkpoint in. Of a whole model, it is the decoder whose weights that changes."""
+    """Return the precision to build a checkpoint in.
+
+    For the top-level model, the decoder's precision wins, because only its weights depend on it.
+    """
     settings = description.settings
     if section:
         return settings.graphs[section[-1]].precision or settings.precision
@@ -163,7 +175,7 @@ def _weight_precision(description: Description, section: tuple[str, ...]) -> str
 
 
 def _as_model(inner: Deployment) -> Model:
-    """Return what a folder's own deployment lends to another that names the folder as its `model`."""
+    """Return the graphs, labels, options and steps of a folder's own deployment, as another deployment's model."""
     if not inner.graphs:
         raise ConfigError(f"{inner.description.name} is a pipeline, so it cannot be one graph. Name it under `uses`.")
     return Model(
@@ -179,17 +191,21 @@ def _as_model(inner: Deployment) -> Model:
 def _task_for(description: Description, files: Mapping[str, Path]) -> TaskType:
     """Return the task of a deployment that names none, and whose model no task recognises."""
     if description.settings.uses:
-        with description.origin.blaming():
+        with description.origin.locating_errors():
             raise SettingError(("uses",), "only a pipeline uses other deployments. Name it as `task: file.py:Class`.")
-    return find_task(task_for_bare_graphs(files), Path())
+    return find_task(task_for_bare_graphs(files), base=Path())
 
 
 def _folders(
-    description: Description, task: TaskType, files: Mapping[str, Path], main: Model, by_role: Mapping[str, Model]
+    description: Description,
+    task: TaskType,
+    files: Mapping[str, Path],
+    main_model: Model,
+    models_by_role: Mapping[str, Model],
 ) -> dict[str, ModelFolder]:
-    """Return the folder of each role that has one. That of the role `model` is also the deployment's."""
-    folders = {role: model.folder for role, model in by_role.items() if model.folder}
-    main_folder = main.folder or folders.get(MAIN) or _folder_beside(description, task, files)
+    """Return the folder of each role that has one. The `model` role's folder is also the deployment's."""
+    folders = {role: model.folder for role, model in models_by_role.items() if model.folder}
+    main_folder = main_model.folder or folders.get(MAIN) or _folder_beside(description, task, files)
     if main_folder:
         folders[MAIN] = main_folder
     return folders
@@ -199,8 +215,8 @@ def _folder_beside(description: Description, task: TaskType, files: Mapping[str,
     """Find the configs of graphs that were named one by one: beside the deploy.yaml, or near the first graph."""
     if not files:
         return None
-    if description.home and not description.settings.model:
-        return ModelFolder(description.home)
+    if description.model_folder and not description.settings.model:
+        return ModelFolder(description.model_folder)
 
     marker = task.cls.conventions.folder_marker
     if marker is None:
@@ -217,6 +233,6 @@ def _resolve_uses(description: Description, context: _Context) -> dict[str, Depl
     descriptions = {name: nesting.describe_use(description, name) for name in description.settings.uses}
     uses = {}
     for name, use in descriptions.items():
-        with nesting.blaming_use(description, name, use):
+        with nesting.locating_errors_of_use(description, name, use):
             uses[name] = _resolve(use, context)
     return uses

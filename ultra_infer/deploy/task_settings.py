@@ -50,7 +50,7 @@ def options_with_full_paths(description: Description, task: TaskType) -> dict[st
     for name in path_fields(task.cls.Options):
         value = options.get(name)
         if isinstance(value, str | Path) and value:
-            options[name] = str(description.origin.base("options", name) / Path(value).expanduser())
+            options[name] = str(description.origin.base_folder("options", name) / Path(value).expanduser())
         elif value == "":
             options[name] = None
     return options

@@ -12,11 +12,11 @@ from ultra_infer.graph.quantising import Matrix
 from ultra_infer.nn.name_scope import NameScope
 
 WEIGHT_PRECISIONS = ("int8", "int4", "fp16", "fp32", "bf16")
-"""The precisions that these layers tell apart, the default first."""
+"""The precisions in which these layers can store their weights. The first is the default."""
 
-# An engine rounds float32 weights to bf16 by itself.
+# For bf16 the weights are stored as fp32, and the engine converts them.
 _PROJECTION_STORAGE = {"bf16": "fp32"}
-# Four bits are too few for a matrix that touches the vocabulary.
+# int4 loses too much accuracy in the embedding and output matrices.
 _EMBEDDING_STORAGE = _PROJECTION_STORAGE | {"int4": "int8"}
 
 
@@ -38,8 +38,8 @@ class Projection:
 class FusedProjection:
     """Several projections of one input, which run as one matrix product so that the input is read once.
 
-    `out_features` has the name of each below `scope`, and its width. A call returns their outputs in that order.
-    They are stored in the precision of the first.
+    `out_features` maps each projection's name, relative to `scope`, to its output width. A call takes a tensor's
+    name, and returns the names of their outputs in that order. All are stored in the precision of the first.
     """
 
     scope: NameScope
@@ -50,7 +50,7 @@ class FusedProjection:
 
     def __call__(self, x: str) -> list[str]:
         parts = [(self.scope / name, width) for name, width in self.out_features.items()]
-        fused_scope = self.scope / "+".join(self.out_features)
+        fused_scope = self.scope / "+".join(self.out_features)  # For example, self_attn.q_proj+k_proj+v_proj.
         x = _project(fused_scope, parts, x, self.in_features, self.bias)
         widths = list(self.out_features.values())
         with fused_scope.naming():

@@ -12,7 +12,8 @@ from ultra_infer.ir.tensor import Array
 from ultra_infer.nn.config import Config
 from ultra_infer.nn.name_scope import NameScope
 
-_NARROWEST_RAMP = 0.001
+_MIN_RAMP_WIDTH = 0.001
+"""This avoids a division by zero where YaRN's ramp starts and ends at the same pair."""
 
 
 class RopeParameters(Config):
@@ -23,6 +24,7 @@ class RopeParameters(Config):
     factor: PositiveFloat = 1.0
     original_max_position_embeddings: PositiveInt | None = None
     partial_rotary_factor: Literal[1] = 1
+    """Rotating only a part of each head is not implemented."""
     # For llama3.
     low_freq_factor: PositiveFloat = 1.0
     high_freq_factor: PositiveFloat = 4.0
@@ -39,7 +41,8 @@ class RopeParameters(Config):
         transformers 4 kept `rope_theta` and `rope_scaling` apart, and once called the kind of scaling `type`.
         """
         gathered = dict(config)
-        rope = {"rope_theta": gathered.pop("rope_theta", None), **(gathered.pop("rope_scaling", None) or {})}
+        rope = {"rope_theta": gathered.pop("rope_theta", None)}
+        rope |= gathered.pop("rope_scaling", None) or {}
         rope |= gathered.get("rope_parameters") or {}
         rope.setdefault("rope_type", rope.pop("type", None))
         gathered["rope_parameters"] = {key: value for key, value in rope.items() if value is not None}
@@ -47,7 +50,11 @@ class RopeParameters(Config):
 
 
 class Rotary:
-    """Rotates queries and keys by their positions. Making it writes the sines and cosines that all layers share."""
+    """Rotates queries and keys by their positions.
+
+    The constructor adds the sine and cosine tables, which all layers share, to the graph. They have a row for each
+    of `context` positions. `positions` and `x` are the names of tensors.
+    """
 
     def __init__(
         self, graph: GraphBuilder, rope: RopeParameters, positions: str, *, head_size: int, context: int
@@ -55,7 +62,7 @@ class Rotary:
         # The angles are rounded to float32, as they were when the models were trained.
         frequencies = _frequencies(rope, head_size, context).astype(np.float32)
         angles = np.outer(np.arange(context, dtype=np.float32), frequencies)
-        gain = np.float32(_gain(rope))
+        gain = np.float32(_attention_factor(rope))
         self._cos = graph.weight("cos", np.cos(angles) * gain)
         self._sin = graph.weight("sin", np.sin(angles) * gain)
         self._positions = positions
@@ -68,7 +75,7 @@ class Rotary:
 def _frequencies(rope: RopeParameters, head_size: int, context: int) -> Array:
     """Return the angle by which each pair of a head's features turns from one position to the next.
 
-    A scaling gives each frequency a share from 0, which leaves it as it is, to 1, which divides it by `factor`.
+    A scaling blends each frequency with that frequency divided by `factor`. `share` is the weight of the latter.
     Dynamic scaling starts only past the context, which no sequence reaches, so it changes nothing.
     """
     frequencies = rope.rope_theta ** -(np.arange(0, head_size, 2) / head_size)
@@ -95,22 +102,25 @@ def _llama3_shares(rope: RopeParameters, frequencies: Array, trained_context: in
 def _yarn_shares(rope: RopeParameters, head_size: int, trained_context: int) -> Array:
     """Ramp up from the pair that made `beta_fast` turns to the one that made `beta_slow` (Peng et al., 2023)."""
 
-    def pair_that_makes(turns: float) -> float:
+    def pair_index_for(turns: float) -> float:
         return head_size * math.log(trained_context / (turns * 2 * math.pi)) / (2 * math.log(rope.rope_theta))
 
-    first = pair_that_makes(rope.beta_fast)
-    last = pair_that_makes(rope.beta_slow)
+    first = pair_index_for(rope.beta_fast)
+    last = pair_index_for(rope.beta_slow)
     if rope.truncate:
         first = math.floor(first)
         last = math.ceil(last)
     first = max(first, 0)
-    last = min(last, head_size - 1)
-    ramp = (np.arange(head_size // 2) - first) / (last - first or _NARROWEST_RAMP)
+    last = min(last, head_size - 1)  # There are only half as many pairs, but this is how transformers limits it.
+    ramp_width = _MIN_RAMP_WIDTH if last == first else last - first
+    ramp = (np.arange(head_size // 2) - first) / ramp_width
     return ramp.clip(0, 1)
 
 
-def _gain(rope: RopeParameters) -> float:
-    """Return the factor by which YaRN lengthens queries and keys, to sharpen attention over a longer context."""
+def _attention_factor(rope: RopeParameters) -> float:
+    """Return the factor by which YaRN scales up queries and keys, to sharpen attention over a longer context."""
     if rope.rope_type != "yarn":
         return 1.0
-    return rope.attention_factor or 1 + 0.1 * math.log(max(rope.factor, 1))
+    if rope.attention_factor:
+        return rope.attention_factor
+    return 1 + 0.1 * math.log(max(rope.factor, 1))

@@ -24,13 +24,13 @@ class RouteSpec:
 
     path: str
     handler: Handler
-    """Its name is the `route` label of the metrics, so users' dashboards depend on it."""
+    """The function's name is the `route` label of the metrics, so users' dashboards depend on it."""
     summary: str
     """How the OpenAPI document describes the route."""
     body_schema: type[RequestFields] | None = None
-    """The JSON that is posted to it, where that is the same for every model."""
+    """The schema of the JSON body, if that does not depend on the model."""
     takes_item: bool = False
-    """Whether a task's item is posted to it, in the form that the task reads."""
+    """Whether the body is one input of a task, such as an image or a text."""
     needs_key: bool = True
 
     @property
@@ -49,7 +49,7 @@ class RouteEndpoint:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         context = RequestContext(self.service, Request(scope, receive))
         start = time.perf_counter()
-        status = CLIENT_HUNG_UP  # This stands unless the reply is sent to its end.
+        status = CLIENT_HUNG_UP  # This is recorded if the response is not fully sent.
         try:
             with context.cleanup:
                 response = await self._respond(context)
@@ -73,7 +73,7 @@ class RouteEndpoint:
         except Exception as error:
             path = request.scope["path"].removeprefix(request.scope["root_path"])
             response = error_reply(path, error)
-            # The traceback's frames hold the body, in a reference cycle with the future that holds the error.
+            # Dropping the traceback frees the body now. Its frames hold the body in a reference cycle.
             error.__traceback__ = None
             return response
 
@@ -83,6 +83,7 @@ class RouteEndpoint:
         if api_key is None:
             return
         scheme, _, token = authorization.partition(" ")
+        # Starlette decodes headers as latin-1, so encoding them as that gives the raw bytes back.
         if scheme.lower() != "bearer" or not hmac.compare_digest(token.strip().encode("latin-1"), api_key.encode()):
             message = "the API key is missing or wrong. Send 'Authorization: Bearer KEY'."
             raise RequestError(401, message, "invalid_api_key")

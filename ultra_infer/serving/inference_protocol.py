@@ -10,6 +10,7 @@ from pydantic import Field
 from starlette.responses import Response
 
 from ultra_infer.base.errors import InferenceError, InputError, suggest
+from ultra_infer.base.user_code import UserCodeError
 from ultra_infer.ir.tensor import TensorInfo
 from ultra_infer.serving.bodies import parse_byte_count
 from ultra_infer.serving.context import RequestContext
@@ -118,6 +119,8 @@ async def infer(context: RequestContext) -> Response:
 
     try:
         outputs = await model.queue.submit(inputs, item_count=row_count(inputs) or 1)
+    except UserCodeError:
+        raise
     except InferenceError as error:
         # This is taken for the client's mistake. Only the engine can tell that an index is out of range, say.
         raise RequestError(400, str(error)) from None

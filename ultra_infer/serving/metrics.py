@@ -31,14 +31,14 @@ class ServerMetrics:
         )
         self.queue_seconds = Histogram(
             "ultra_infer_queue_seconds",
-            "Time spent waiting.",
+            "Seconds that a request waited in the model's queue.",
             ["model"],
             registry=self.registry,
             buckets=_SECONDS_BUCKETS,
         )
         self.batch_size = Histogram(
             "ultra_infer_batch_size",
-            "Items that ran together.",
+            "The number of items in each batch.",
             ["model"],
             registry=self.registry,
             buckets=_BATCH_SIZE_BUCKETS,
@@ -51,13 +51,13 @@ class ServerMetrics:
         )
         self.requests_running = Gauge(
             "ultra_infer_requests_running",
-            "Requests on the model.",
+            "Requests that the model is running.",
             ["model"],
             registry=self.registry,
         )
         self.tokens = Counter(
             "ultra_infer_tokens",
-            "Tokens read and generated.",
+            "Tokens, by their kind: prompt or generated.",
             ["model", "kind"],
             registry=self.registry,
         )

@@ -95,7 +95,7 @@ class EmbedderTuning(Tuning):
         limit=0.002,
         unit="texts",
         compare=_cosine_distance,
-        enough=16,
+        min_units=16,
         aggregate="worst",
     )
 

@@ -60,8 +60,8 @@ class ItemReader:
     """The fields of a JSON request. With it, the server validates them and calls `from_request`."""
     needs_input = True
     """Whether a command must be given an INPUT."""
-    mapping_is_item = False
-    """Whether `trace` and `diff` hand a mapping to the task. Otherwise they take it for a graph's own inputs."""
+    mapping_is_graph_inputs = True
+    """Whether `trace` and `diff` give a dict of arrays straight to the graph. Otherwise it goes through the task."""
 
     def from_file(self, path: Path) -> Any:
         """Return what `predict` takes for a file. By default that is the path, so that reading can wait."""

@@ -1,4 +1,4 @@
-"""`Pipeline`: a user's own code between other deployments."""
+"""`Pipeline`: a task whose own code calls other deployments."""
 
 import copy
 from abc import abstractmethod
@@ -18,9 +18,9 @@ from ultra_infer.tasks.plan import Plan
 from ultra_infer.tasks.tuning import Tuning
 
 
-def nested_role(use: str, role: str) -> str:
+def nested_role(used_name: str, role: str) -> str:
     """Return what a pipeline calls a graph of a deployment that it uses, such as `finder/model`."""
-    return f"{use}/{role}"
+    return f"{used_name}/{role}"
 
 
 class UsedTasks(dict[str, Any]):
@@ -33,11 +33,13 @@ class UsedTasks(dict[str, Any]):
 class PipelineConventions(Conventions):
     def check_roles(self, task: str, roles: Collection[str]) -> None:
         if roles:
-            raise SettingError(("task",), f"{task} is a pipeline, which has no model of its own. Name it under `uses`.")
+            raise SettingError(
+                ("task",), f"{task} is a pipeline, which has no model of its own. Move the model under `uses`."
+            )
 
 
 class PipelineTuning(Tuning):
-    batch_size = "unused"
+    batch_size = "unused"  # A pipeline runs one item at a time, so there is none to search.
 
     def prepare(self, task: "Pipeline") -> None:
         for used in task.uses.values():
@@ -45,7 +47,10 @@ class PipelineTuning(Tuning):
 
 
 class PipelineBenchmark(Benchmark):
-    """Each model is judged on the item that it got from the reference, so that a moved crop is not its error."""
+    """Gives each model the input that it got in the reference run. That set of inputs is the probe.
+
+    An earlier model's error, such as a shifted box, is then not counted against a later one.
+    """
 
     def probe(self, reference: "Pipeline", item: Any) -> dict[str, Any]:
         return reference.first_items(item)
@@ -81,17 +86,18 @@ class Pipeline(CustomTask):
 
     def first_items(self, item: Any) -> dict[str, Any]:
         """Run the pipeline, and return the first item that it gives to each used task."""
-        first_items: dict[str, Any] = {}
-        watched = copy.copy(self)
-        for name, task in self.uses.items():
-            watched.uses = UsedTasks({**watched.uses, name: _Recorder(task, partial(first_items.setdefault, name))})
-        # `setup` may have kept a used task in an attribute.
+        recorders = {name: _Recorder(task) for name, task in self.uses.items()}
+        recording_copy = copy.copy(self)
+        recording_copy.uses = UsedTasks(recorders)
+
+        # `setup` may have kept a used task in an attribute, which must get the recorder too.
         for attribute, value in vars(self).items():
             for name, task in self.uses.items():
                 if value is task:
-                    setattr(watched, attribute, watched.uses[name])
-        watched.predict(item)
-        return first_items
+                    setattr(recording_copy, attribute, recorders[name])
+
+        recording_copy.predict(item)
+        return {name: recorder.items[0] for name, recorder in recorders.items() if recorder.items}
 
     def raw_outputs(self, item: Any, /) -> list[Array]:
         return PipelineBenchmark().outputs(self, self.first_items(item))
@@ -105,8 +111,10 @@ class Pipeline(CustomTask):
 
     @contextmanager
     def observing(self, observe: Observer) -> Iterator[None]:
-        def observe_use(use: str, role: str, inputs: Mapping[str, Any], outputs: Sequence[Array]) -> None:
-            observe(nested_role(use, role), inputs, outputs)
+        """Within the block, `observe` sees the runs of every used task's graphs, as `NAME/ROLE`."""
+
+        def observe_use(name: str, role: str, inputs: Mapping[str, Any], outputs: Sequence[Array]) -> None:
+            observe(nested_role(name, role), inputs, outputs)
 
         with ExitStack() as stack:
             for name, task in self.uses.items():
@@ -136,6 +144,7 @@ class Pipeline(CustomTask):
         return _joined(task.precision for task in self.uses.values())
 
     def close(self) -> None:
+        """Close every used task, even if one of them raises."""
         with ExitStack() as stack:
             for task in self.uses.values():
                 stack.callback(task.close)
@@ -148,20 +157,21 @@ class Pipeline(CustomTask):
 
 
 class _Recorder:
-    """Stands in for a used task, and reports the items that it is given."""
+    """Stands in for a used task, and keeps the items that the task has accepted."""
 
-    def __init__(self, task: Any, report: Any) -> None:
+    def __init__(self, task: Any) -> None:
         self._task = task
-        self._report = report
+        self.items: list[Any] = []
 
     def predict(self, item: Any = None, /, *arguments: Any, **keywords: Any) -> Any:
+        """The item has a default because a diffusion model may be called without a prompt."""
         result = self._task.predict(item, *arguments, **keywords)
-        self._report(item)
+        self.items.append(item)
         return result
 
     def stream(self, item: Any, /, *arguments: Any, **keywords: Any) -> Any:
         stream = self._task.stream(item, *arguments, **keywords)
-        self._report(item)
+        self.items.append(item)
         return stream
 
     def batch_predict(self, items: Iterable[Any], *arguments: Any, **keywords: Any) -> Any:
@@ -169,7 +179,7 @@ class _Recorder:
         results = self._task.batch_predict(items, *arguments, **keywords)
         for item, result in zip(items, results, strict=True):
             if not isinstance(result, InputError | InferenceError):
-                self._report(item)
+                self.items.append(item)
         return results
 
     def __getattr__(self, name: str) -> Any:
@@ -177,5 +187,5 @@ class _Recorder:
 
 
 def _joined(values: Iterable[str]) -> str:
-    """Join the distinct values by '+'. A value may be such a list already."""
+    """Join the distinct values by '+'. A nested pipeline's value may contain '+' already."""
     return "+".join(dict.fromkeys(part for value in values for part in value.split("+")))

@@ -107,7 +107,7 @@ class ArraysReader(ItemReader):
 
     noun = ".npz files"
     suffixes = (".npz",)
-    mapping_is_item = True
+    mapping_is_graph_inputs = False
 
     def from_file(self, path: Path) -> dict[str, Array]:
         return read_arrays(path)
@@ -146,7 +146,7 @@ class JsonReader(ItemReader):
     suffixes = (".json",)
     columns = None
     file_columns = ()
-    mapping_is_item = True
+    mapping_is_graph_inputs = False
 
     def from_file(self, path: Path) -> Any:
         try:

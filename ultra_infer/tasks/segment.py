@@ -88,7 +88,7 @@ class SegmenterTuning(ImageTuning):
     """`tune` judges a configuration by the pixels whose label it changes."""
 
     metric = Metric(
-        description="the share of changed pixels", limit=0.01, unit="pictures", compare=_compare_label_maps, enough=8
+        description="the share of changed pixels", limit=0.01, unit="pictures", compare=_compare_label_maps, min_units=8
     )
 
     def answer(self, task: "Segmenter", item: Any, hint: None) -> Array:

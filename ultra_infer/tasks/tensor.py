@@ -1,4 +1,4 @@
-"""The tasks of bare models, which take arrays and give arrays."""
+"""The tasks for models with no pre- or post-processing, which take arrays and give arrays."""
 
 from collections.abc import Collection, Mapping
 from typing import Any, ClassVar, Self
@@ -27,10 +27,11 @@ class TensorResult(dict[str, Array]):
 class GraphInputsReader(ArraysReader):
     """An item is the graph's own inputs, so `trace` can hand it to any graph of a chain."""
 
-    mapping_is_item = False
+    mapping_is_graph_inputs = True
 
 
 def _compare_outputs(got: TensorResult, expected: TensorResult) -> Tally:
+    """Return the error over all outputs. Each input counts as one unit."""
     return relative_error(list(got.values()), list(expected.values())), 1
 
 
@@ -40,10 +41,10 @@ class TensorTuning(Tuning):
         limit=0.01,
         unit="inputs",
         compare=_compare_outputs,
-        enough=8,
+        min_units=8,
         aggregate="worst",
     )
-    batch_size = "unused"
+    batch_size = "unused"  # The caller's arrays have their own first axis, so there is none to search.
     items_are_graph_inputs = True
 
 
@@ -58,6 +59,7 @@ class TensorTask(Task[Mapping[str, Any], TensorResult]):
     tuning = TensorTuning()
 
     _role: ClassVar[str | None] = MAIN
+    """The graph to run. None runs all graphs in order."""
 
     def __init__(self, graphs: GraphSet, shapes: Mapping[str, ShapeRange]) -> None:
         super().__init__(graphs)
@@ -71,6 +73,7 @@ class TensorTask(Task[Mapping[str, Any], TensorResult]):
 
     @classmethod
     def for_parts(cls) -> "type[ChainTask]":
+        """A model that is exported in parts becomes a chain."""
         return ChainTask
 
     @classmethod
@@ -79,7 +82,7 @@ class TensorTask(Task[Mapping[str, Any], TensorResult]):
 
     @property
     def inputs(self) -> list[TensorInfo]:
-        """The model's inputs, without those that the host tensors supply."""
+        """The model's inputs, without those that the deployment's `host_tensors` file supplies."""
         return [info for info in self._signature.inputs if info.name not in self._graphs.host_tensors]
 
     @property
@@ -120,5 +123,5 @@ class ChainTask(TensorTask):
 
 def task_for_bare_graphs(roles: Collection[str]) -> str:
     """Return the name of the task for graphs that no task recognises."""
-    is_one_model = parts_of(MAIN, roles) == list(roles)
+    is_one_model = parts_of(MAIN, roles) == list(roles)  # Every role is `model` or `model.N`.
     return TensorTask.task if is_one_model else ChainTask.task

@@ -31,7 +31,7 @@ class Metric:
     """What is counted, in the plural."""
     compare: Callable[[Any, Any], Tally]
     """Takes the candidate's answer and the reference's answer to one input."""
-    enough: int | None = None
+    min_units: int | None = None
     """How many units it takes to judge. Without it, so many that one wrong unit stays within the limit."""
     aggregate: Literal["mean", "worst", "mean_with_margin"] = "mean"
     """`mean_with_margin` adds a standard error. It suits rare events, where some candidate would pass by luck."""
@@ -48,7 +48,7 @@ class Metric:
 
     def units_needed(self) -> int:
         """Return how many units the inputs must have for the error to mean something."""
-        return self.enough or math.ceil(1 / max(self.limit, _SMALLEST_LIMIT))
+        return self.min_units or math.ceil(1 / max(self.limit, _SMALLEST_LIMIT))
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,7 @@ class Tuning:
         limit=0.01,
         unit="inputs",
         compare=compare_results,
-        enough=8,
+        min_units=8,
         aggregate="worst",
     )
     batch_size: Literal["items", "inner", "unused"] = "items"

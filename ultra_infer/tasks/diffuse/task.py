@@ -70,7 +70,7 @@ class DiffuserTuning(Tuning):
         limit=0.01,
         unit="pictures",
         compare=_compare_pixels,
-        enough=4,
+        min_units=4,
     )
     batch_size = "unused"
 

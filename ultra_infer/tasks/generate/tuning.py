@@ -36,7 +36,7 @@ class GenerationTuning(Tuning):
         limit=0.01,
         unit="generated tokens",
         compare=_compare_logits,
-        enough=128,
+        min_units=128,
     )
     max_items = 32  # The logits of every token are kept, and they are large.
     min_batches = 1

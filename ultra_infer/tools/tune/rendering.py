@@ -53,8 +53,8 @@ def _render_deployment(deployment: Deployment, configs: Mapping[str, GraphConfig
     """Render one deployment. Those that it uses are written in place, since their settings change too."""
     values = _users_settings(deployment, deployment.settings, (), spell) | _task_settings(deployment, spell)
     description = deployment.description
-    if description.home and deployment.graphs and not deployment.settings.model:
-        values["model"] = spell(description.home.absolute())  # The tokenizer and the configs lie there.
+    if description.model_folder and deployment.graphs and not deployment.settings.model:
+        values["model"] = spell(description.model_folder.absolute())  # The tokenizer and the configs lie there.
 
     graphs = {
         role: _users_settings(deployment, settings, ("graphs", role), spell)
@@ -87,7 +87,7 @@ def _users_settings(
     if settings.shapes:
         values["shapes"] = shapes_as_yaml(settings.shapes)
     if settings.model:
-        path = local_path(settings.model, deployment.description.origin.base(*section, "model"))
+        path = local_path(settings.model, deployment.description.origin.base_folder(*section, "model"))
         values["model"] = spell(path) if path else settings.model
     return values
 

@@ -1,4 +1,7 @@
-"""These cases test `new_state`: tensors that stay on the device from step to step, as a KV cache does."""
+"""These cases test `new_state`: tensors that stay on the device from step to step, as a KV cache does.
+
+A state has several slots, and each slot holds one sequence.
+"""
 
 import numpy as np
 
@@ -13,18 +16,19 @@ from ultra_infer.contract.state import State, StateSpec, StateTensor
 from ultra_infer.ir.tensor import Array
 
 # The model returns the sum of a sequence's values so far, each multiplied by its position.
+# The axes are b for the batch, n for the new tokens, p for the past ones, and t = p + n. Type 1 is float32.
 _WEIGHTED_SUM = """
 total (float[b, n, 2] x, int64[b, n] positions, float[b, t] mask, float[b, p, 2] past)
     => (float[b, 2] y, float[b, t, 2] present) {
-    last = Constant<value_ints = [2]>()
-    along = Constant<value_ints = [1]>()
+    feature_axis = Constant<value_ints = [2]>()
+    token_axis = Constant<value_ints = [1]>()
     weights = Cast<to = 1>(positions)
-    column = Unsqueeze(weights, last)
+    column = Unsqueeze(weights, feature_axis)
     new = Mul(x, column)
     present = Concat<axis = 1>(past, new)
-    counts = Unsqueeze(mask, last)
-    masked = Mul(present, counts)
-    y = ReduceSum<keepdims = 0>(masked, along)
+    mask_column = Unsqueeze(mask, feature_axis)
+    masked = Mul(present, mask_column)
+    y = ReduceSum<keepdims = 0>(masked, token_axis)
 }"""
 _WEIGHTED_SUM_SPEC = StateSpec((StateTensor("past", "present", 1),), "x", positions="positions", mask="mask")
 
@@ -36,7 +40,7 @@ class _TrackedState:
         self.state: State = backend.load(_WEIGHTED_SUM).new_state(_WEIGHTED_SUM_SPEC, slot_count)
         self._sequences: list[Array] = [np.zeros((0, 2), np.float32) for _ in range(slot_count)]
 
-    def step_and_check(self, slots: list[int], x: Array, fault: str) -> None:
+    def step_and_check(self, slots: list[int], x: Array, failure_message: str) -> None:
         """Append a row of `x` to each slot, and require the right lengths and sums."""
         (y,) = self.state.step({"x": x}, slots, ["y"])
         expected_sums = []
@@ -46,7 +50,7 @@ class _TrackedState:
             length = self.state.length(slot)
             require(length == len(sequence), f"slot {slot} has the wrong length, {length}")
             expected_sums.append(np.arange(len(sequence)) @ sequence)
-        require_equal(y, np.array(expected_sums, np.float32), fault)
+        require_equal(y, np.array(expected_sums, np.float32), failure_message)
 
     def truncate(self, slot: int, length: int) -> None:
         """Cut the slot to its first `length` positions, both in the state and in the record."""
@@ -77,7 +81,7 @@ def slots_do_not_disturb_each_other(backend: BackendUnderTest) -> None:
 def truncating_forgets_the_end(backend: BackendUnderTest) -> None:
     """After `truncate`, a slot goes on as if the later positions had never been there."""
     tracked = _TrackedState(backend)
-    nonzero_values = exact_floats(1, 4, 2) + 3
+    nonzero_values = exact_floats(1, 4, 2) + 3  # Leftover zeros would not change a sum.
     tracked.step_and_check([0], nonzero_values, "a wrong first step")
     for length in (2, 0):
         tracked.truncate(0, length)
@@ -98,14 +102,14 @@ def a_refused_step_changes_nothing(backend: BackendUnderTest) -> None:
 def a_failed_step_never_gives_an_earlier_answer(backend: BackendUnderTest) -> None:
     """A step that fails inside the engine raises an error, and leaves the slot as it was.
 
-    Only the engine can see that `x` and `z` differ in length. One thread is tried too, because an engine may take
-    another path for that.
+    `x` and `z` have independent lengths, so the runtime's checks pass, and Add fails inside the engine. One thread is
+    tried too, because an engine may take another path for that.
     """
     text = """total (float[b, n] x, float[b, m] z, float[b, p] past) => (float[b, 1] y, float[b, t] present) {
-        along = Constant<value_ints = [1]>()
+        token_axis = Constant<value_ints = [1]>()
         new = Add(x, z)
         present = Concat<axis = 1>(past, new)
-        y = ReduceSum(present, along)
+        y = ReduceSum(present, token_axis)
     }"""
     spec = StateSpec((StateTensor("past", "present", 1),), "x")
     ones = np.ones((1, 3), np.float32)
