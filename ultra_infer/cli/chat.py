@@ -10,6 +10,7 @@ import typer
 
 from ultra_infer.base.errors import ConfigError, InputError
 from ultra_infer.cli import flags
+from ultra_infer.cli.answers import generate_and_print
 from ultra_infer.cli.console import complain, status
 from ultra_infer.cli.overrides import describe_defaulting_to_fastest, overrides_from_flags
 
