@@ -8,20 +8,15 @@ from typing import Any
 from ultra_infer import nn
 from ultra_infer.base.cache import Cache
 from ultra_infer.base.errors import UnsupportedError
-from ultra_infer.models.families import InstalledFamily, architecture_in, installed_families
-from ultra_infer.nn.checkpoint import CONFIG_FILE
+from ultra_infer.models.families import InstalledFamily, installed_families
 from ultra_infer.nn.weights import open_weights, weight_files
 from ultra_infer.sources.folder import ModelFolder
+from ultra_infer.sources.huggingface import CONFIG_FILE, architecture_in, architecture_name
 
 logger = logging.getLogger(__name__)
 
 _FALLBACK_CONTEXT = 2048
 """The context length where neither config.json nor an installed family states one."""
-
-
-def architecture_name(folder: ModelFolder) -> str | None:
-    """Return the architecture that the folder's config.json names, if there is one."""
-    return architecture_in(_config_of(folder))
 
 
 def is_buildable(folder: ModelFolder) -> bool:
@@ -97,7 +92,7 @@ def tiling_of(folder: ModelFolder) -> type[nn.Tiling]:
 
 
 def _config_of(folder: ModelFolder) -> Mapping[str, Any]:
-    return folder.json(CONFIG_FILE) if CONFIG_FILE in folder else {}
+    return folder.first_json(CONFIG_FILE)
 
 
 def _builder_of(folder: ModelFolder) -> InstalledFamily:

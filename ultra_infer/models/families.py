@@ -12,6 +12,7 @@ from typing import Any
 
 from ultra_infer import nn
 from ultra_infer.base.errors import ConfigError
+from ultra_infer.sources.huggingface import architecture_in
 
 logger = logging.getLogger(__name__)
 
@@ -79,12 +80,6 @@ class FamilyIndex:
             return architecture in family.architectures, installed.entry_point.name == family.model_type
 
         return {installed.family.model_type: installed for installed in sorted(self.families, key=claim)}
-
-
-def architecture_in(config: Mapping[str, Any]) -> str | None:
-    """Return the architecture that a config.json names, if it names one."""
-    names = config.get("architectures")
-    return str(names[0]) if isinstance(names, list) and names else None
 
 
 @functools.cache

@@ -12,9 +12,7 @@ from ultra_infer.nn.decoder import LanguageModel
 from ultra_infer.nn.name_scope import NameScope
 from ultra_infer.nn.weights import Weights
 from ultra_infer.sources.folder import ModelFolder
-from ultra_infer.sources.huggingface import labels_of, parse_config
-
-CONFIG_FILE = "config.json"
+from ultra_infer.sources.huggingface import CONFIG_FILE, labels_of, parse_config
 
 _Schema = TypeVar("_Schema", bound=Config)
 

@@ -1,6 +1,7 @@
-"""A repository on the Hugging Face hub, seen as a folder whose files arrive when they are first used.
+"""A repository on the Hugging Face hub, seen as a folder whose files are downloaded when they are first used.
 
-A revision is resolved to a commit once. After that, a start needs no network.
+The hub is asked once which commit a revision is and which files it has. That listing is kept in our cache, and the
+files in the hub client's own cache, so a later start needs no network.
 """
 
 import contextlib
@@ -10,7 +11,7 @@ import re
 import shutil
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, TypedDict
 
 import onnx
 
@@ -24,105 +25,151 @@ from ultra_infer.sources.folder import ModelFolder
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 logger = logging.getLogger(__name__)
 
-_REPOSITORY = re.compile(r"[A-Za-z0-9][\w.-]*/\w[\w.-]*", re.ASCII)
+_HUB_ID = re.compile(r"[A-Za-z0-9][\w.-]*/\w[\w.-]*", re.ASCII)
+_DEFAULT_REVISION = "main"
 _TIMEOUT_SECONDS = 10
 
 
+class _Listing(TypedDict):
+    """The commit that a revision refers to, and the names of its files. The cache stores this as JSON."""
+
+    commit: str
+    files: list[str]
+
+
 def is_hub_id(text: str) -> bool:
-    return _REPOSITORY.fullmatch(text) is not None
+    """Tell whether a text has the form OWNER/NAME. The hub is not asked whether it exists."""
+    return _HUB_ID.fullmatch(text) is not None
 
 
 class HubFolder(ModelFolder):
-    """With `refresh`, asks the hub what the revision is now, if the hub can be reached."""
+    """One commit of a repository on the hub.
+
+    With `refresh`, the hub is asked again which commit the revision is. If it cannot be reached, the last answer holds.
+    """
 
     def __init__(self, repository: str, revision: str | None, cache: Cache, refresh: bool = False) -> None:
-        self._repository, self._cache = repository, cache
-        key = [repository, revision or "main"]
-        listing = cache.read("hub", key)
-        if listing is None:
-            cache.refuse_if_prepared(f"the model {repository}")
-        if listing is None or refresh:
-            try:
-                listing = _ask_hub(*key)
-                cache.write("hub", key, listing, repository)
-            except ModelError as error:
-                listing = listing or _downloaded_by_others(*key)
-                if listing is None:
-                    raise
-                logger.info("using the files that are already downloaded: %s", error)
+        listing = _find_listing(repository, revision or _DEFAULT_REVISION, cache, refresh)
+        super().__init__(_snapshots(repository) / listing["commit"])
+        self.name = repository
+        self.files = listing["files"]
+        self._repository = repository
         self._commit = listing["commit"]
-        super().__init__(_snapshots(repository) / self._commit)
-        self.name, self.files = repository, listing["files"]
+        self._cache = cache
 
     def path(self, name: str) -> Path:
+        """Return where a file is on the disk, after downloading it if it is not there yet."""
         path = super().path(name)
         if path.is_file():
             return path
         from huggingface_hub import hf_hub_download
 
         self._cache.refuse_if_prepared(f"{name} of {self.name}")
-        with _asking(self.name), _download_bar(name) as bar:
-            return Path(hf_hub_download(self._repository, name, revision=self._commit, tqdm_class=bar))
+        with _hub_errors_explained(self.name), _download_bar_class(name) as bar_class:
+            return Path(hf_hub_download(self._repository, name, revision=self._commit, tqdm_class=bar_class))
 
     def digest(self, name: str) -> str:
-        """The hub's cache names each file by its content already."""
+        """Return a string that changes whenever a file's content does, for use in cache keys."""
         path = self.path(name)
-        return f"{path.resolve().name} {path.stat().st_size}" if path.is_symlink() else super().digest(name)
+        if not path.is_symlink():
+            return super().digest(name)
+        # The link's target is named after a hash of its content, so the file need not be read.
+        return f"{path.resolve().name} {path.stat().st_size}"
 
     def graph_path(self, name: str) -> Path:
-        """The hub's cache is made of links, and engines refuse weights behind one. So those are copied."""
-        beside = weights_beside(PurePosixPath(name)).as_posix()
-        weights = [beside] if beside in self else []
-        if name.endswith(".onnx"):
-            # Not Graph.load, which would look for weights that have not been downloaded yet.
-            tensors = Graph(onnx.load(self.path(name), load_external_data=False)).tensors()
-            places = {entry.value for t in tensors for entry in t.external_data if entry.key == "location"}
-            weights = sorted((Path(name).parent / place).as_posix() for place in places)
-        if not weights:
+        """Return a path from which an engine can load a model file. The weights files that it needs lie beside it.
+
+        The hub's cache is made of symbolic links, and engines refuse a weights file that is behind one. So a model
+        that has such files is copied into our cache, together with them.
+        """
+        weights_files = self._weights_files_of(name)
+        if not weights_files:
             return self.path(name)
-        return self._copy_of([name, *weights]) / name
+        return self._copy_without_links([name, *weights_files]) / name
 
     def on_disk(self) -> Path:
-        """Download every file, and return a copy that has no links."""
-        return self._copy_of([name for name in self.files if not name.startswith(".")])
+        """Download every file, and return a copy of the folder that has no links."""
+        return self._copy_without_links([name for name in self.files if not name.startswith(".")])
 
-    def _copy_of(self, names: list[str]) -> Path:
-        def copy(new: Path) -> None:
-            for file in names:
-                (new / file).parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(self.path(file), new / file)
+    def _weights_files_of(self, name: str) -> list[str]:
+        """Return the names of the separate files in which a model file keeps its weights."""
+        if name.endswith(".onnx"):
+            locations = _external_data_locations(self.path(name))
+            return sorted((Path(name).parent / location).as_posix() for location in locations)
+        weights_file = weights_beside(PurePosixPath(name)).as_posix()
+        return [weights_file] if weights_file in self else []
 
-        key = [(file, self.digest(file)) for file in names]
-        return self._cache.folder("models", key, copy, self.name)
+    def _copy_without_links(self, names: list[str]) -> Path:
+        """Return a folder in our cache that has real copies of these files. It is made on first use."""
+
+        def copy_into(target: Path) -> None:
+            for name in names:
+                (target / name).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(self.path(name), target / name)
+
+        key = [(name, self.digest(name)) for name in names]
+        return self._cache.folder("models", key, copy_into, self.name)
+
+
+def _external_data_locations(model_path: Path) -> set[str]:
+    """Return the files that an ONNX model's tensors refer to, relative to the model."""
+    # `Graph.load` would look for those files, and they have not been downloaded yet.
+    graph = Graph(onnx.load(model_path, load_external_data=False))
+    return {entry.value for tensor in graph.tensors() for entry in tensor.external_data if entry.key == "location"}
+
+
+def _find_listing(repository: str, revision: str, cache: Cache, refresh: bool) -> _Listing:
+    """Return a revision's listing: from our cache, or else from the hub, or else from what is already downloaded."""
+    key = [repository, revision]
+    listing: _Listing | None = cache.read("hub", key)
+    if listing is None:
+        cache.refuse_if_prepared(f"the model {repository}")
+    elif not refresh:
+        return listing
+
+    try:
+        listing = _ask_hub(repository, revision)
+        cache.write("hub", key, listing, repository)
+    except ModelError as error:
+        listing = listing or _list_downloaded_files(repository, revision)
+        if listing is None:
+            raise
+        logger.info("using the files that are already downloaded: %s", error)
+    return listing
 
 
 def _snapshots(repository: str) -> Path:
+    """Return the folder in the hub client's cache that has a subfolder for each commit of a repository."""
     from huggingface_hub import constants
 
     return Path(constants.HF_HUB_CACHE) / f"models--{repository.replace('/', '--')}" / "snapshots"
 
 
-def _ask_hub(repository: str, revision: str) -> dict[str, Any]:
+def _ask_hub(repository: str, revision: str) -> _Listing:
+    """Fetch a revision's listing. A name with `..` in its path could lead out of the folder, and is left out."""
     from huggingface_hub import HfApi
 
-    with _asking(repository):
+    with _hub_errors_explained(repository):
         info = HfApi().model_info(repository, revision=revision, timeout=_TIMEOUT_SECONDS)
-    names = (file.rfilename for file in info.siblings or ())
-    return {"commit": info.sha, "files": sorted(name for name in names if ".." not in name.split("/"))}
+    names = [file.rfilename for file in info.siblings or ()]
+    safe_names = [name for name in names if ".." not in name.split("/")]
+    return {"commit": str(info.sha), "files": sorted(safe_names)}
 
 
-def _downloaded_by_others(repository: str, revision: str) -> dict[str, Any] | None:
-    """What the hub's cache holds of a repository that this cache has no listing for."""
+def _list_downloaded_files(repository: str, revision: str) -> _Listing | None:
+    """Return a listing of what another program, such as transformers, has put in the hub client's cache."""
     from huggingface_hub import snapshot_download
 
-    with contextlib.suppress(OSError, ValueError):
-        root = Path(str(snapshot_download(repository, revision=revision, local_files_only=True)))
-        return {"commit": root.name, "files": ModelFolder(root).files}
-    return None
+    try:
+        snapshot = Path(str(snapshot_download(repository, revision=revision, local_files_only=True)))
+        return {"commit": snapshot.name, "files": ModelFolder(snapshot).files}
+    except (OSError, ValueError):
+        return None
 
 
 @contextlib.contextmanager
-def _asking(repository: str) -> Iterator[None]:
+def _hub_errors_explained(repository: str) -> Iterator[None]:
+    """Turn any error of the hub client into a `ModelError` that says what to do."""
     from huggingface_hub import errors
 
     try:
@@ -142,18 +189,19 @@ def _asking(repository: str) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _download_bar(name: str) -> Iterator[Any]:
-    """A class for the hub client, which reports to our listener and draws nothing itself."""
+def _download_bar_class(name: str) -> Iterator[Any]:
+    """Yield a progress bar class for the hub client. Its bars draw nothing, and report to our `progress` instead."""
     from huggingface_hub.utils.tqdm import tqdm
 
     with contextlib.ExitStack() as stack:
 
-        class Bar(tqdm):
+        class DownloadBar(tqdm):
             def __init__(self, *args: Any, **kwargs: Any) -> None:
-                super().__init__(*args, **kwargs | {"disable": True})  # type: ignore[no-untyped-call]
+                kwargs["disable"] = True
+                super().__init__(*args, **kwargs)  # type: ignore[no-untyped-call]
                 self._advance = stack.enter_context(progress(f"Downloading {name}", kwargs.get("total")))
 
             def update(self, n: float | None = 1) -> None:
                 self._advance(n or 0)
 
-        yield Bar
+        yield DownloadBar
