@@ -1,6 +1,5 @@
 """The plugins that installed packages register in an entry-point group."""
 
-from collections import defaultdict
 from importlib.metadata import EntryPoint, entry_points
 
 from ultra_infer.base.errors import ConfigError
@@ -23,6 +22,10 @@ class EntryPointGroup:
             self.forget()  # It may have been installed since the last scan.
         return name in self._scan()
 
+    def registered_as(self, name: str) -> list[EntryPoint]:
+        """Return the entry points that had this name at the last scan. Several packages may register one name."""
+        return list(self._scan().get(name, ()))
+
     def load(self, name: str) -> object:
         """Import and return what is registered under a name that is in this group."""
         point, *rivals = self._scan()[name]
@@ -41,9 +44,10 @@ class EntryPointGroup:
         self._points = None
 
     def _scan(self) -> dict[str, list[EntryPoint]]:
-        if self._points is None:
-            points = defaultdict(list)
+        points = self._points  # It is read once, because another thread may call `forget` at any time.
+        if points is None:
+            points = {}
             for point in entry_points(group=self._group):
-                points[point.name.lower()].append(point)
-            self._points = dict(points)
-        return self._points
+                points.setdefault(point.name.lower(), []).append(point)
+            self._points = points
+        return points

@@ -5,15 +5,15 @@ module knows a backend's class only as a `BackendDeclaration`. Code that runs a 
 """
 
 import contextlib
-import functools
 from collections.abc import Sequence
-from importlib.metadata import EntryPoint, entry_points
 from typing import Protocol
 
+from ultra_infer.base.entry_points import EntryPointGroup
 from ultra_infer.base.errors import BackendUnavailableError, ConfigError, suggest
 from ultra_infer.compat.aliases import BACKEND_ALIASES
 
 ENTRY_POINT_GROUP = "ultra_infer.backends"
+_INSTALLED_BACKENDS = EntryPointGroup(ENTRY_POINT_GROUP)
 
 
 class BackendDeclaration(Protocol):
@@ -23,19 +23,14 @@ class BackendDeclaration(Protocol):
     devices: tuple[str, ...]
 
 
-@functools.cache
-def _entry_points() -> dict[str, EntryPoint]:
-    return {entry_point.name.lower(): entry_point for entry_point in entry_points(group=ENTRY_POINT_GROUP)}
-
-
 def rescan() -> None:
     """Forget which backends are installed, so that the next look-up reads the entry points again."""
-    _entry_points.cache_clear()
+    _INSTALLED_BACKENDS.forget()
 
 
 def names() -> list[str]:
     """Return the names of the installed backends, in alphabetical order."""
-    return sorted(_entry_points())
+    return _INSTALLED_BACKENDS.names()
 
 
 def canonical(name: object, also: Sequence[str] = ()) -> str:
@@ -45,10 +40,8 @@ def canonical(name: object, also: Sequence[str] = ()) -> str:
     """
     spelling = str(name).strip().lower()
     standard_name = BACKEND_ALIASES.get(spelling, spelling)
-    if standard_name not in _entry_points():
-        rescan()  # The backend may have been installed since the last scan.
     # A backend that has an alias is known even where it is not installed. Loading it will report that.
-    if standard_name in _entry_points() or standard_name in BACKEND_ALIASES.values():
+    if standard_name in _INSTALLED_BACKENDS or standard_name in BACKEND_ALIASES.values():
         return standard_name
     choices = [*names(), *also, *BACKEND_ALIASES]
     raise ConfigError(f"unknown backend {name!r}. {suggest(name, choices)}")
@@ -56,9 +49,10 @@ def canonical(name: object, also: Sequence[str] = ()) -> str:
 
 def import_backend(name: str) -> BackendDeclaration:
     """Import and return the class of the backend with this standard name."""
-    if name not in _entry_points():
+    entry_points = _INSTALLED_BACKENDS.registered_as(name)
+    if not entry_points:
         raise BackendUnavailableError(f"the backend {name!r} is not installed. Installed: {', '.join(names())}.")
-    entry_point = _entry_points()[name]
+    entry_point = entry_points[-1]  # If several packages register the name, the last one found is used.
     try:
         backend: BackendDeclaration = entry_point.load()
     except Exception as error:  # A broken plugin must not take the other backends down.
