@@ -146,7 +146,7 @@ def workers_of(node):
     found = []
     for process in node.children(recursive=True):
         with suppress(psutil.Error):
-            found += [process] * ("_Actor" in " ".join(process.cmdline()))
+            found += [process] * ("_BlockRunner" in " ".join(process.cmdline()))
     return found
 
 

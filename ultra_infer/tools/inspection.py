@@ -1,4 +1,4 @@
-"""What a graph is, and what each backend says to it."""
+"""The facts that `ultra-infer inspect` prints about a graph: what it is made of, and what each backend objects to."""
 
 import copy
 import warnings
@@ -10,6 +10,7 @@ from typing import Any
 from ultra_infer.base.errors import AccuracyWarning
 from ultra_infer.contract import registry
 from ultra_infer.contract.option import FASTEST, RuntimeOption, parse_backend
+from ultra_infer.ir.graph import Graph
 from ultra_infer.ir.model_file import files_of
 from ultra_infer.ir.tensor import TensorInfo
 from ultra_infer.runtime.runtime import Runtime
@@ -18,40 +19,91 @@ from ultra_infer.runtime.selection import REFUSALS
 
 @dataclass(frozen=True)
 class GraphReport:
+    """What is known about one model file. Only an ONNX file has an opset and operators."""
+
     path: Path
     size_bytes: int
+    """The size of the file together with its weights files."""
     opset: int | None
     inputs: list[TensorInfo]
     outputs: list[TensorInfo]
     operators: dict[str, int]
+    """The number of nodes of each operator, the most common first."""
     objections: dict[str, list[str]]
-    """By backend: its refusal, or its warnings."""
+    """For each backend, the reason why it refuses the graph, or else its accuracy warnings."""
 
     def to_dict(self) -> dict[str, Any]:
-        sides = {"inputs": self.inputs, "outputs": self.outputs}
-        return vars(self) | {side: [vars(i) | {"dtype": i.dtype.name} for i in infos] for side, infos in sides.items()}
+        """Return the report as a dict, for printing as JSON."""
+        return vars(self) | {
+            "inputs": [_tensor_as_dict(info) for info in self.inputs],
+            "outputs": [_tensor_as_dict(info) for info in self.outputs],
+        }
+
+
+@dataclass(frozen=True)
+class _LoadAttempt:
+    """What came of loading a graph on one backend."""
+
+    objections: list[str]
+    signature: tuple[list[TensorInfo], list[TensorInfo]] | None = None
+    """The inputs and the outputs as the backend reports them, or None if it refused the graph."""
 
 
 def inspect_graph(option: RuntimeOption, only: str | None = None) -> GraphReport:
-    """Loads the graph on every backend, or on `only`: nothing less shows all that an engine objects to."""
+    """Report on a graph, with the objections of every installed backend, or of the backend `only`.
+
+    The graph is really loaded on each backend, because nothing less shows all that an engine objects to.
+    """
     path = Path(str(option.model))
     graph = option.graph() if option.model_format == ".onnx" else None
-    inputs, outputs = (graph.inputs, graph.outputs) if graph else ([], [])
+    inputs = graph.inputs if graph else []
+    outputs = graph.outputs if graph else []
+
     objections = {}
-    for name in registry.names() if only is None or parse_backend(only) == FASTEST else [parse_backend(only)]:
-        named = copy.copy(option)
-        named.backend = name
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always", AccuracyWarning)
-            try:
-                with Runtime(named) as runtime:
-                    inputs, outputs = runtime.inputs, runtime.outputs
-                objections[name] = [str(w.message) for w in caught if issubclass(w.category, AccuracyWarning)]
-            except REFUSALS as error:
-                objections[name] = [str(error)]
-    if graph is None:
-        size = sum(file.stat().st_size for file in files_of(path))
-        return GraphReport(path, size, None, inputs, outputs, {}, objections)
-    operators = Counter(f"{node.domain}.{node.op_type}".removeprefix(".") for node in graph.nodes())
-    size = sum(file.stat().st_size for file in (path, *graph.weight_files))
-    return GraphReport(path, size, graph.opset, inputs, outputs, dict(operators.most_common()), objections)
+    for backend in _backends_to_try(only):
+        attempt = _try_loading(option, backend)
+        objections[backend] = attempt.objections
+        if attempt.signature is not None:
+            inputs, outputs = attempt.signature
+
+    files = [path, *graph.weight_files] if graph else files_of(path)
+    return GraphReport(
+        path=path,
+        size_bytes=sum(file.stat().st_size for file in files),
+        opset=graph.opset if graph else None,
+        inputs=inputs,
+        outputs=outputs,
+        operators=_count_operators(graph) if graph else {},
+        objections=objections,
+    )
+
+
+def _backends_to_try(only: str | None) -> list[str]:
+    if only is None or parse_backend(only) == FASTEST:
+        return registry.names()
+    return [parse_backend(only)]
+
+
+def _try_loading(option: RuntimeOption, backend: str) -> _LoadAttempt:
+    """Load the graph on a backend and close it again, catching the backend's refusal or its warnings."""
+    backend_option = copy.copy(option)
+    backend_option.backend = backend
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", AccuracyWarning)
+        try:
+            with Runtime(backend_option) as runtime:
+                signature = (runtime.inputs, runtime.outputs)
+        except REFUSALS as error:
+            return _LoadAttempt([str(error)])
+    messages = [str(warning.message) for warning in caught if issubclass(warning.category, AccuracyWarning)]
+    return _LoadAttempt(messages, signature)
+
+
+def _count_operators(graph: Graph) -> dict[str, int]:
+    """Return how often each operator occurs, the most common first. One outside ONNX's own domain has it in front."""
+    counts = Counter(f"{node.domain}.{node.op_type}" if node.domain else node.op_type for node in graph.nodes())
+    return dict(counts.most_common())
+
+
+def _tensor_as_dict(info: TensorInfo) -> dict[str, Any]:
+    return vars(info) | {"dtype": info.dtype.name}

@@ -1,4 +1,8 @@
-"""The output file, which is also the record of what is done. Its keys are indexed on the disk, not in memory."""
+"""A batch job's output file, which is also the record of the rows that are done.
+
+The file has one JSON line for each finished row. A job that is run again reads those lines back, and runs only the
+rows that have none. The rows are indexed in a temporary SQLite database, so that their number is not bound by memory.
+"""
 
 import json
 import os
@@ -17,98 +21,161 @@ from ultra_infer.base.json_text import json_text
 from ultra_infer.tools.batch.rows import Row
 
 VERSION = 1
-_SECONDS_A_SYNC = 5
+"""The version of the output's format. It is stored in the job file."""
+_SECONDS_BETWEEN_SYNCS = 5
+
+_CREATE_INDEX = """
+    CREATE TABLE rows (
+        key PRIMARY KEY,  -- The row's key, as JSON.
+        input,            -- The row's fields, as JSON.
+        done,             -- Whether the output has a line for the row.
+        failed,           -- Whether an earlier run wrote an error in that line.
+        number            -- The row's place in this run's inputs, from 1. It is 0 if only the output has the row.
+    )
+"""
 
 
 class Ledger:
-    """`job` is whatever decides the results. It is kept beside the output, which only the same job may add to."""
+    """The output file of one job, locked against other runs until the `with` block ends.
+
+    Call `plan` with all rows, run those that are `pending`, and call `begin` before the first `add`.
+
+    `job` holds whatever decides the results, such as the model's digest. It is stored beside the output, as
+    OUTPUT.job, and only the same job may add to that output.
+    """
 
     def __init__(self, output: Path, job: Mapping[str, Any]) -> None:
-        self._output, self._job = output, {"version": VERSION, **json.loads(json_text(job))}
+        self.total = 0
+        """The number of rows that are planned."""
+        self.resumed = 0
+        """The number of planned rows that an earlier run had done."""
+        self.failed = 0
+        """The number of planned rows that failed, in this run or an earlier one."""
+
+        self._output = output
         self._job_file = output.with_name(f"{output.name}.job")
-        self.total = self.resumed = self.failed = 0
-        self._whole, self._synced = 0, time.monotonic()
+        # The round trip through JSON makes the job comparable with one that is read from the job file.
+        self._job = {"version": VERSION, **json.loads(json_text(job))}
+        self._complete_bytes = 0
+        """The length of the existing output up to the end of its last complete line."""
+        self._last_sync = time.monotonic()
+
         output.parent.mkdir(parents=True, exist_ok=True)
         with ExitStack() as stack:
-            try:
-                stack.enter_context(filelock.FileLock(output.with_name(f".{output.name}.lock"), blocking=False))
-            except filelock.Timeout:
-                raise ConfigError(f"another run is writing {output}") from None
-            self._index = stack.enter_context(closing(sqlite3.connect("")))  # A temporary file that has no name.
-            self._index.execute("CREATE TABLE rows (key PRIMARY KEY, input, done, failed, wanted)")
-            if output.exists() and output.stat().st_size:
-                self._check_job()
-                self._read_back()
+            _lock_output(output, stack)
+            # With an empty name, SQLite uses a temporary file that it deletes itself.
+            self._index = stack.enter_context(closing(sqlite3.connect("")))
+            self._index.execute(_CREATE_INDEX)
+            if output.exists() and output.stat().st_size > 0:
+                self._check_same_job()
+                self._index_existing_output()
             self._stack = stack.pop_all()
-
-    def plan(self, rows: Iterable[Row]) -> None:
-        for row in rows:
-            key, given = json.dumps(row.key), json_text(row.fields)
-            known = self._index.execute("SELECT input, failed, wanted FROM rows WHERE key = ?", [key]).fetchone()
-            self.total += 1
-            if known is None:
-                self._index.execute("INSERT INTO rows VALUES (?, ?, 0, 0, ?)", [key, given, self.total])
-                continue
-            if known[2]:
-                raise InputError(f"rows {known[2]} and {self.total} have the same key, {row.key!r:.80}")
-            if known[0] != given:
-                raise ConfigError(f"{self._output} has the key {row.key!r:.80} for another input. Give a new --output.")
-            self._index.execute("UPDATE rows SET wanted = ? WHERE key = ?", [self.total, key])
-            self.resumed, self.failed = self.resumed + 1, self.failed + known[1]
-
-    def pending(self, by_key: bool) -> Iterator[Row]:
-        """In the order of their keys, or as they were planned."""
-        order = "key" if by_key else "rowid"
-        for key, given in self._index.execute(f"SELECT key, input FROM rows WHERE NOT done ORDER BY {order}"):
-            yield Row(json.loads(key), json.loads(given))
-
-    def begin(self) -> None:
-        """Nothing is changed before this."""
-        with replacing(self._job_file) as scratch:
-            scratch.write_text(json.dumps(self._job, indent=1), "utf-8")
-        self._file = self._stack.enter_context(self._output.open("ab"))
-        self._file.truncate(self._whole)
-
-    def add(self, key: str, line: str, failed: bool) -> bool:
-        """False for a key that is there already, as when a cluster has run a row twice."""
-        if not self._index.execute("UPDATE rows SET done = 1 WHERE key = ? AND NOT done", [json.dumps(key)]).rowcount:
-            return False
-        self._file.write(f"{line}\n".encode())
-        self._file.flush()
-        self.failed += failed
-        if time.monotonic() - self._synced > _SECONDS_A_SYNC:
-            os.fsync(self._file.fileno())
-            self._synced = time.monotonic()
-        return True
-
-    def _check_job(self) -> None:
-        try:
-            before = dict(json.loads(self._job_file.read_bytes()))
-        except (OSError, ValueError, TypeError):
-            problem = f"{self._output} exists, and without {self._job_file.name} it is not known what wrote it"
-            raise ConfigError(f"{problem}. Give a new --output.") from None
-        if differing := [name for name, value in self._job.items() if before.get(name) != value]:
-            raise ConfigError(
-                f"{self._output} was begun with a different {' and '.join(differing)}, so it cannot be resumed. "
-                "Give a new --output."
-            )
-
-    def _read_back(self) -> None:
-        with self._output.open("rb") as lines:
-            for number, line in enumerate(lines, 1):
-                if not line.endswith(b"\n"):  # The run was killed as it wrote this.
-                    break
-                try:
-                    if line.strip():
-                        row = json.loads(line)
-                        values = [json.dumps(row["key"]), json_text(row["input"]), "error" in row]
-                        self._index.execute("INSERT OR IGNORE INTO rows VALUES (?, ?, 1, ?, 0)", values)
-                except (ValueError, KeyError, TypeError):
-                    raise ConfigError(f"{self._output}, line {number}, is damaged. Delete that line.") from None
-                self._whole += len(line)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *error: object) -> None:
         self._stack.close()
+
+    def plan(self, rows: Iterable[Row]) -> None:
+        """Register the job's rows, and count those that the output has already.
+
+        It is an error if two rows have the same key, or if the output has a row's key for a different input.
+        """
+        for row in rows:
+            self._plan_row(row)
+
+    def _plan_row(self, row: Row) -> None:
+        key = json.dumps(row.key)
+        fields = json_text(row.fields)
+        self.total += 1
+        indexed = self._index.execute("SELECT input, failed, number FROM rows WHERE key = ?", [key]).fetchone()
+        if indexed is None:
+            self._index.execute(
+                "INSERT INTO rows (key, input, done, failed, number) VALUES (?, ?, 0, 0, ?)", [key, fields, self.total]
+            )
+            return
+
+        indexed_fields, has_failed, earlier_number = indexed
+        if earlier_number:
+            raise InputError(f"rows {earlier_number} and {self.total} have the same key, {row.key!r:.80}")
+        if indexed_fields != fields:
+            raise ConfigError(f"{self._output} has the key {row.key!r:.80} for another input. Give a new --output.")
+        self._index.execute("UPDATE rows SET number = ? WHERE key = ?", [self.total, key])
+        self.resumed += 1
+        if has_failed:
+            self.failed += 1
+
+    def pending(self, by_key: bool) -> Iterator[Row]:
+        """Yield the rows that are not done, in the order of their keys or else in the order that they were planned."""
+        order = "key" if by_key else "rowid"
+        for key, fields in self._index.execute(f"SELECT key, input FROM rows WHERE NOT done ORDER BY {order}"):
+            yield Row(json.loads(key), json.loads(fields))
+
+    def begin(self) -> None:
+        """Write the job file, and open the output without any half-written line. Neither is changed before this."""
+        with replacing(self._job_file) as scratch:
+            scratch.write_text(json.dumps(self._job, indent=1), "utf-8")
+        self._file = self._stack.enter_context(self._output.open("ab"))
+        self._file.truncate(self._complete_bytes)
+
+    def add(self, key: str, line: str, failed: bool) -> bool:
+        """Append a row's line to the output, and return True.
+
+        If the row is done already, as when a cluster has run it twice, write nothing and return False.
+        """
+        update = self._index.execute("UPDATE rows SET done = 1 WHERE key = ? AND NOT done", [json.dumps(key)])
+        if update.rowcount == 0:
+            return False
+        self._file.write(f"{line}\n".encode())
+        self._file.flush()
+        if failed:
+            self.failed += 1
+        # The flush is enough if the process is killed. A sync also outlasts a power cut, but is too slow for each row.
+        if time.monotonic() - self._last_sync > _SECONDS_BETWEEN_SYNCS:
+            os.fsync(self._file.fileno())
+            self._last_sync = time.monotonic()
+        return True
+
+    def _check_same_job(self) -> None:
+        """Raise `ConfigError` unless the job file shows that this same job began the existing output."""
+        try:
+            earlier_job = dict(json.loads(self._job_file.read_bytes()))
+        except (OSError, ValueError, TypeError):
+            problem = f"{self._output} exists, and without {self._job_file.name} it is not known what wrote it"
+            raise ConfigError(f"{problem}. Give a new --output.") from None
+        differences = [name for name, value in self._job.items() if earlier_job.get(name) != value]
+        if differences:
+            raise ConfigError(
+                f"{self._output} was begun with a different {' and '.join(differences)}, so it cannot be resumed. "
+                "Give a new --output."
+            )
+
+    def _index_existing_output(self) -> None:
+        """Mark each row that has a complete line in the output as done."""
+        with self._output.open("rb") as lines:
+            for line_number, line in enumerate(lines, 1):
+                if not line.endswith(b"\n"):  # An earlier run was killed as it wrote this line.
+                    break
+                if line.strip():
+                    self._index_line(line, line_number)
+                self._complete_bytes += len(line)
+
+    def _index_line(self, line: bytes, line_number: int) -> None:
+        try:
+            record = json.loads(line)
+            self._index.execute(
+                "INSERT OR IGNORE INTO rows (key, input, done, failed, number) VALUES (?, ?, 1, ?, 0)",
+                [json.dumps(record["key"]), json_text(record["input"]), "error" in record],
+            )
+        except (ValueError, KeyError, TypeError):
+            raise ConfigError(f"{self._output}, line {line_number}, is damaged. Delete that line.") from None
+
+
+def _lock_output(output: Path, stack: ExitStack) -> None:
+    """Hold the output's lock until `stack` is closed. Raise `ConfigError` if another run has it."""
+    lock = filelock.FileLock(output.with_name(f".{output.name}.lock"), blocking=False)
+    try:
+        stack.enter_context(lock)
+    except filelock.Timeout:
+        raise ConfigError(f"another run is writing {output}") from None

@@ -1,4 +1,8 @@
-"""A job's rows on Ray Data. Workers read the model and the inputs; only the driver writes."""
+"""Running a batch job's rows on a cluster, with Ray Data.
+
+The workers read the model and the input files themselves. They send their outcomes back to this process, the driver,
+and only the driver writes. Rows travel as JSON and outcomes as pickles, each in an Arrow table of one column.
+"""
 
 import itertools
 import json
@@ -18,11 +22,15 @@ from ultra_infer.tools.batch.rows import Row
 from ultra_infer.tools.batch.worker import BatchWorker, Outcome
 from ultra_infer.tools.cluster import connected, for_workers
 
-_ROWS_IN_A_BLOCK = 32
-_RETRIES = 5
+_MAX_ROWS_PER_BLOCK = 32
+_BLOCKS_PER_WORKER = 4
+"""A small job is cut into about this many blocks for each worker, so that all of them have work."""
+_RETRIES_PER_BLOCK = 5
 
 
-class _Actor:
+class _BlockRunner:
+    """The Ray actor of one worker. It is called with one block of rows at a time, and returns their outcomes."""
+
     def __init__(self, description: Description, base: Path, files: str) -> None:
         self._worker = BatchWorker(resolve(description), base, files)
 
@@ -30,40 +38,79 @@ class _Actor:
         import pyarrow
 
         rows = (Row(**json.loads(text)) for text in block["row"].to_pylist())
-        return pyarrow.table({"outcome": [pickle.dumps(outcome) for outcome in self._worker.run(rows)]})
+        outcomes = [pickle.dumps(outcome) for outcome in self._worker.run(rows)]
+        return pyarrow.table({"outcome": outcomes})
 
 
 def run_on_ray(
     description: Description, base: Path, files: str, rows: Iterable[Row], count: int, address: str, workers: int | None
 ) -> Generator[Outcome]:
-    (bounded,), needs = for_workers([description])
-    if description.settings.backend == FASTEST and not (needs.GPU or needs.NPU):
-        with load_description(description) as task:  # Workers that each timed the backends would not agree.
-            chosen = task.backend_name
-        bounded = bounded.with_settings(backend=chosen.split("+")[0])
-    with connected(address, needs, workers) as room:
-        import pyarrow
-        import ray
+    """Run the rows on the cluster at `address`, and yield their outcomes as they arrive.
+
+    `count` is the number of rows. Their paths are relative to `base`, and `files` names the folder for the files that
+    their results refer to. Without `workers`, as many start as the cluster has room for.
+    """
+    [worker_description], needs = for_workers([description])
+    runs_on_cpu = not needs.gpus and not needs.npus
+    if description.settings.backend == FASTEST and runs_on_cpu:
+        # Workers that each timed the backends would not agree, so the driver chooses for them.
+        worker_description = worker_description.with_settings(backend=_fastest_backend(description))
+
+    with connected(address, needs, workers) as worker_count:
         import ray.data
 
-        context = ray.data.DataContext.get_current()
-        context.enable_progress_bars = context.print_on_execution_start = False
-        logging.getLogger("ray.data").setLevel(logging.CRITICAL)
-        size, texts = min(_ROWS_IN_A_BLOCK, math.ceil(count / (4 * room))), (json.dumps(vars(row)) for row in rows)
-        blocks = [
-            ray.put(pyarrow.table({"row": block})) for block in iter(lambda: list(itertools.islice(texts, size)), [])
-        ]
+        _silence_ray_data()
+        rows_per_block = min(_MAX_ROWS_PER_BLOCK, math.ceil(count / (_BLOCKS_PER_WORKER * worker_count)))
+        blocks = _store_blocks(rows, rows_per_block)
         dataset = ray.data.from_arrow_refs(blocks).map_batches(
-            _Actor,
-            fn_constructor_args=(bounded, base, files),
-            compute=ray.data.ActorPoolStrategy(size=min(room, len(blocks))),
-            batch_size=None,
+            _BlockRunner,
+            fn_constructor_args=(worker_description, base, files),
+            compute=ray.data.ActorPoolStrategy(size=min(worker_count, len(blocks))),
+            batch_size=None,  # Each call gets one whole block.
             batch_format="pyarrow",
-            max_task_retries=_RETRIES,
+            max_task_retries=_RETRIES_PER_BLOCK,
             **needs.as_options(),
         )
-        try:
-            for block in dataset.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
-                yield from map(pickle.loads, block["outcome"].to_pylist())
-        except ray.exceptions.RayError as error:
-            raise InferenceError(f"the job failed on the cluster. The same command resumes it. {error}") from error
+        yield from _collect_outcomes(dataset)
+
+
+def _fastest_backend(description: Description) -> str:
+    """Load a deployment here, and return the backend that it gets. If its graphs get several, return the first."""
+    with load_description(description) as task:
+        return task.backend_name.split("+")[0]
+
+
+def _silence_ray_data() -> None:
+    """Switch off Ray Data's progress bars and log, since the job reports its own progress and errors."""
+    import ray.data
+
+    context = ray.data.DataContext.get_current()
+    context.enable_progress_bars = False
+    context.print_on_execution_start = False
+    logging.getLogger("ray.data").setLevel(logging.CRITICAL)
+
+
+def _store_blocks(rows: Iterable[Row], rows_per_block: int) -> list[Any]:
+    """Put the rows into the cluster's object store in blocks, and return a reference to each block."""
+    import pyarrow
+    import ray
+
+    texts = (json.dumps(vars(row)) for row in rows)
+    references: list[Any] = []
+    while True:
+        block = list(itertools.islice(texts, rows_per_block))
+        if not block:
+            return references
+        references.append(ray.put(pyarrow.table({"row": block})))
+
+
+def _collect_outcomes(dataset: Any) -> Generator[Outcome]:
+    """Run the dataset, and yield the outcomes of each block as soon as it is done."""
+    import ray
+
+    try:
+        for block in dataset.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
+            for pickled_outcome in block["outcome"].to_pylist():
+                yield pickle.loads(pickled_outcome)
+    except ray.exceptions.RayError as error:
+        raise InferenceError(f"the job failed on the cluster. The same command resumes it. {error}") from error
