@@ -13,6 +13,7 @@ AnyPath = TypeVar("AnyPath", bound=PurePath)
 
 START_BYTES = 64
 """How much of a file's start is enough to recognise it."""
+_MAX_SAFETENSORS_HEADER_BYTES = 100_000_000
 
 # Each description completes the sentence "FILE is ...".
 _EXPORT_ADVICE = "Export it to ONNX first."
@@ -68,9 +69,17 @@ def check_start(start: bytes, name: object) -> None:
     """Raise `ModelError` if a file's first bytes show that it is no model. The message calls the file `name`."""
     if not start:
         raise ModelError(f"{name} is empty. Download or export it again.")
+    if _is_safetensors(start):  # Its first bytes are a length, which may happen to equal some magic bytes.
+        return
     for magic_bytes, description in _DESCRIPTION_BY_MAGIC_BYTES.items():
         if start.startswith(magic_bytes):
             raise ModelError(f"{name} is {description}")
+
+
+def _is_safetensors(start: bytes) -> bool:
+    """Tell whether a file starts as safetensors does: with its header's length in 8 bytes, and then a JSON object."""
+    header_length = int.from_bytes(start[:8], "little")
+    return header_length <= _MAX_SAFETENSORS_HEADER_BYTES and start[8:9] == b"{"
 
 
 def read_start(path: Path) -> bytes:
