@@ -62,6 +62,13 @@ def test_a_filter_that_matches_nothing_is_an_error(chain):
         debug.trace(chain, X, names="sqrtt")
 
 
+def test_a_filter_that_resembles_nothing_lists_the_operators_in_alphabetical_order(tmp_path):
+    nodes = "a = Tanh(x)  b = Neg(a)  c = Sin(b)  d = Abs(c)  e = Exp(d)  y = Cos(e)"
+    model = support.save(f"g (float[n] x) => (float[n] y) {{ {nodes} }}", tmp_path / "m.onnx")
+    with pytest.raises(ui.ConfigError, match="Choose from: Abs, Cos, Exp, Neg, Sin, Tanh"):
+        debug.trace(model, X, names="zzz")
+
+
 def test_the_first_nan_is_named_even_where_the_filter_hides_it(chain, tmp_path):
     np.savez(tmp_path / "x.npz", x=np.float32([4, -9]))
     done = support.cli("trace", chain, tmp_path / "x.npz", "--stop-on-nan", "--filter", "y")
@@ -84,6 +91,12 @@ def test_a_small_budget_takes_several_passes_for_the_same_tensors(chain):
     in_passes = debug.trace(chain, X, memory_bytes=16)
     assert (at_once.passes, in_passes.passes) == (1, 3)
     assert at_once.tensors == in_passes.tensors
+
+
+@pytest.mark.parametrize("memory_bytes", [1, -10])
+def test_a_budget_that_is_too_small_is_reported_as_it_was_given(chain, memory_bytes):
+    with pytest.raises(ui.ConfigError, match=f"at least 2 bytes, got {memory_bytes}$"):
+        debug.trace(chain, X, memory_bytes=memory_bytes)
 
 
 def test_any_name_stays_inside_the_folder(tmp_path):

@@ -21,7 +21,7 @@ def filter_tensors(tensors: Sequence[NodeOutput], patterns: Sequence[str]) -> li
         if not matches:
             matches = [tensor for tensor in tensors if _matches_partly(tensor, pattern)]
         if not matches:
-            op_types = {tensor.node.op_type for tensor in tensors}
+            op_types = sorted({tensor.node.op_type for tensor in tensors})
             raise ConfigError(f"no tensor matches {pattern!r}. {suggest(pattern, op_types)}")
         selected_names.update(tensor.name for tensor in matches)
     return [tensor for tensor in tensors if tensor.name in selected_names]

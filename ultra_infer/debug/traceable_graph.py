@@ -138,7 +138,7 @@ def split_into_passes(
     """
     budget = memory_bytes // 2  # The engine holds a copy of each tensor too.
     if budget < 1:
-        raise ConfigError(f"the memory budget must be above zero, got {budget}")
+        raise ConfigError(f"the memory budget must be at least 2 bytes, got {memory_bytes}")
     groups = []
     group: list[NodeOutput] = []
     group_bytes = 0
