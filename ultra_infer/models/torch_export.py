@@ -26,7 +26,7 @@ Inputs = Mapping[str, Any]
 
 _OPSET = 18
 _EXTERNAL_DATA_FROM_PARAMETERS = 2**26
-"""A model with this many parameters or more gets a separate weights file."""
+"""From this size on, PyTorch writes the weights file itself, so that they need not fit in one protobuf message."""
 
 # Each graph has two examples, which differ in every axis that is to be dynamic. PyTorch would fix an axis of size 1.
 _BATCH_SIZES = (2, 3)
