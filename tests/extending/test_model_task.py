@@ -1,9 +1,11 @@
 """`ui.ModelTask` in the library."""
 
+import enum
 import io
 import pickle
 import re
 import wave
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -255,3 +257,49 @@ def test_files_of_one_name_do_not_clash_and_an_edit_is_seen(project, tmp_path):
     source = project / "brightness.py"
     source.write_text(source.read_text().replace("NAMES[levels.argmax()]", "NAMES[levels.argmax()].upper()"))
     assert ui.load(project / "brightness.yaml").predict(plain("red")).colour == "RED"
+
+
+def test_an_axis_that_counts_hits_is_not_taken_for_the_batch_when_their_lengths_agree(tmp_path):
+    hits = "g (float[n, 2] x) => (float[k] y) { z = Cast<to = 9>(x)  all = Constant<value_ints = [-1]>() "
+    hits += "flat = Reshape(z, all)  y = Compress(x, flat) }"
+    with ui.load(support.save(hits, tmp_path / "m.onnx"), task=Pair, backend="ort") as task:
+        assert task.batch_predict([[5, 7], [0, 0]]) == [[5, 7], []]
+
+
+def test_a_batch_axis_without_a_shared_name_is_found_by_inference(tmp_path):
+    unnamed = "g (float[?, 2] x) => (float[rows, 2] y) { y = Add(x, x) }"
+    with ui.load(support.save(unnamed, tmp_path / "m.onnx"), task=Pair) as task:
+        assert rows_of_each_run(task, lambda: task.batch_predict([[1, 2], [3, 4]])) == ([2], [[[2, 4]], [[6, 8]]])
+
+
+def test_a_task_of_several_graphs_fails_only_the_item_that_it_raises_on(tmp_path):
+    (example,) = re.findall(r"```python\n([^`]*class Scorer[^`]*)```", (support.ROOT / "docs/extending.md").read_text())
+    write(tmp_path, "scorer.py", "import numpy as np\nimport ultra_infer as ui\n" + example)
+    support.save(DOUBLE, tmp_path / "m.onnx")
+    file = write(
+        tmp_path, "d.yaml", "task: scorer.py:Scorer\ngraphs: {encoder: {model: m.onnx}, head: {model: m.onnx}}"
+    )
+    items = [{"x": np.zeros((0, 2), np.float32)}, {"x": np.float32([[1, 2]])}]
+    bad, good = ui.load(file).batch_predict(items, errors="return")
+    assert "Scorer.predict raised ValueError" in str(bad) and good == {"score": 8}
+
+
+def test_an_exception_in_example_shows_its_traceback(tmp_path):
+    class Unsure(Pair):
+        def example(self):
+            return [][0]
+
+    with pytest.raises(ui.ConfigError, match="Unsure.example raised IndexError"):
+        ui.load(support.save(DOUBLE, tmp_path / "m.onnx"), task=Unsure).warm_up()
+
+
+def test_a_result_may_have_fields_called_draw_and_save_and_enums_as_keys(tmp_path):
+    @dataclass
+    class Odds:
+        draw: float
+        save: dict
+
+    task = ui.load(support.save(DOUBLE, tmp_path / "m.onnx"), task=Pair)
+    result = Odds(0.5, {enum.Enum("Side", {"HOME": "home"}).HOME: 1})
+    task.save(result, None, path := tmp_path / f"out{task.output_suffix(result)}")
+    assert path.read_text() == '{"draw": 0.5, "save": {"home": 1}}\n'

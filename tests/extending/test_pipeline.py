@@ -44,10 +44,10 @@ def test_a_pipeline_can_use_a_pipeline_and_a_language_model(project, tiny):
         takes = "image"
 
         def setup(self):
-            self.writer = self.uses["writer"]
+            self.writers = [self.uses["writer"]]
 
         def predict(self, image):
-            return self.writer.predict(" ".join(self.uses["halves"].predict(image)["colours"])).text
+            return self.writers[0].predict(" ".join(self.uses["halves"].predict(image)["colours"])).text
 
     greedy = {"temperature": 0, "max_new_tokens": 4}
     file = write(

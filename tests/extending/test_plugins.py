@@ -38,6 +38,7 @@ class Posterize:
     def __call__(self, image):
         return ImageOps.posterize(image, self.options.bits)
 """
+BEST = "[ultra_infer.tasks]\nbest = MODULE:Best"
 ENTRY_POINTS = """
 [ultra_infer.tasks]
 light = MODULE:Light
@@ -113,3 +114,12 @@ def test_two_tasks_that_recognise_one_model_make_the_user_choose(install_plugin,
     with pytest.raises(ui.ConfigError, match="lamp and light each recognise"):
         ui.load(tmp_path / "folder")
     assert ui.load(tmp_path / "folder", task="lamp", preprocess=[RESIZE]).task == "lamp"
+
+
+def test_a_subclass_of_a_built_in_task_runs_its_own_predict_and_takes_no_model_away(install_plugin, tmp_path):
+    code = "from ultra_infer.tasks.classify import Classifier\nclass Best(Classifier):\n"
+    install_plugin(code + "    def predict(self, image): return super().predict(image).labels[0]", BEST)
+    support.save(MEAN_COLOUR, write(tmp_path, "folder/model.onnx", ""))
+    write(tmp_path, "folder/config.json", '{"architectures": ["ToyForImageClassification"]}')
+    assert ui.load(tmp_path / "folder", preprocess=[RESIZE]).task == "classify"
+    assert ui.load(tmp_path / "folder", preprocess=[RESIZE], task="best").batch_predict([YELLOW]) == ["0"]

@@ -82,7 +82,7 @@ def bench(
 
 def _print_measurements(rows: list[dict[str, Any]]) -> None:
     rows = [row | {"peak_memory_megabytes": row["peak_memory_bytes"] / 1e6} for row in rows]
-    measured_keys = rows[0].keys() if rows else ()
+    measured_keys = {key for row in rows for key, value in row.items() if value is not None}
     columns = [column for column in _COLUMNS if column.key in measured_keys]
 
     table = []

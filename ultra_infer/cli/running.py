@@ -59,9 +59,10 @@ def _print_result(task: Task[Any, Any], item: Item, result: Any, as_json: bool, 
         say(f"{item.name}\n{shown}" if with_name else shown)
         return
     head = {"input": item.name, "backend": task.backend_name, "precision": task.precision}
-    say_json(head | (shown if isinstance(shown, dict) else {"result": shown}))
+    fits_beside_head = isinstance(shown, dict) and not shown.keys() & head.keys()
+    say_json(head | (shown if fits_beside_head else {"result": shown}))
 
 
 def _print_error(item: Item, error: Exception) -> None:
-    first_line = str(error).partition("\n")[0]
-    complain(error if item.name in first_line else f"{item.name}: {error}")
+    names_the_file = bool(item.files) and item.name in str(error).partition("\n")[0]
+    complain(error if names_the_file else f"{item.name}: {error}")

@@ -1,9 +1,11 @@
 """Importing the task and the steps that a deployment names, where the user has allowed that."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from ultra_infer.base.errors import ConfigError
 from ultra_infer.base.importing import Code, import_code, names_code
+from ultra_infer.base.schema_paths import map_paths
 from ultra_infer.base.settings import KeyPath
 from ultra_infer.deploy.description import Description
 from ultra_infer.deploy.step_schema import StepReference
@@ -52,11 +54,17 @@ def import_steps(description: Description) -> list[Step | CustomStep] | None:
     for index, step in enumerate(description.settings.preprocess):
         if isinstance(step, StepReference):
             with description.origin.locating_errors("preprocess", index):
-                code = _import_step(step.code, description.origin.base_folder("preprocess"))
-            steps.append(CustomStep(code, step.settings))
+                steps.append(_custom_step(step, description.origin.base_folder("preprocess")))
         else:
             steps.append(step)
     return steps
+
+
+def _custom_step(reference: StepReference, base: Path) -> CustomStep:
+    """Import a step, and make the paths in its settings independent of the working folder."""
+    step = CustomStep(_import_step(reference.code, base), reference.settings)
+    settings = map_paths(step.schema, step.settings, lambda key, path: str(base / path.expanduser()))
+    return replace(step, settings=settings)
 
 
 def _import_step(reference: object, base: Path) -> Code:

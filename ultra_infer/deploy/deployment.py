@@ -2,10 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from ultra_infer.base.errors import ConfigError, suggest
 from ultra_infer.base.importing import Code
+from ultra_infer.base.schema_paths import paths_in
 from ultra_infer.contract.option import RuntimeOption
 from ultra_infer.deploy.description import Description
 from ultra_infer.deploy.schema import DeploymentSettings
@@ -69,6 +71,19 @@ class Deployment:
             if candidate.startswith(nested_role(role, "")):
                 return candidate
         raise ConfigError(f"there is no graph {role!r}. {suggest(role, roles)}")
+
+    def all_options(self) -> dict[str, Any]:
+        """Return its options over those of the model's that the task has."""
+        fields = self.task.cls.Options.model_fields
+        return {name: value for name, value in self.model_options.items() if name in fields} | dict(self.options)
+
+    def option_files(self) -> list[Path]:
+        """Return the paths that the options of its task and of its custom steps name."""
+        paths = paths_in(self.task.cls.Options, self.all_options())
+        for step in self.preprocess or ():
+            if isinstance(step, CustomStep):
+                paths += paths_in(step.schema, step.settings)
+        return paths
 
     def code(self) -> list[Code]:
         """Return its task and its custom steps."""

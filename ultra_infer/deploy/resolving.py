@@ -91,7 +91,7 @@ def _resolve(description: Description, context: _Context) -> Deployment:
         is_built=main_model.is_built,
         labels=model_settings.labels if labels is None else labels,
         preprocess=main_model.preprocess if steps is None else steps,
-        options=options_with_full_paths(description, task),
+        options=options_with_full_paths(description, task, model_settings.options),
         model_options=model_settings.options,
     )
 

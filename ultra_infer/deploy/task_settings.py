@@ -1,12 +1,14 @@
 """The settings whose meaning depends on the task: its labels, and its options that hold text or paths."""
 
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
+from ultra_infer.base.schema_paths import map_paths
 from ultra_infer.base.settings import KeyPath, SettingError
 from ultra_infer.base.yaml_file import Document
 from ultra_infer.deploy.description import Description
-from ultra_infer.tasks.options import path_fields, text_fields
+from ultra_infer.tasks.options import text_fields
 from ultra_infer.tasks.registry import TaskType
 
 MAX_LABEL_BYTES = 2**24
@@ -44,16 +46,16 @@ def with_text_options(description: Description, task: TaskType) -> Description:
     return description.with_settings(options=options)
 
 
-def options_with_full_paths(description: Description, task: TaskType) -> dict[str, Any]:
+def options_with_full_paths(description: Description, task: TaskType, model_options: Collection[str]) -> dict[str, Any]:
     """Return a deployment's options, with those that name a file made independent of the working folder."""
-    options = dict(description.settings.options)
-    for name in path_fields(task.cls.Options):
-        value = options.get(name)
-        if isinstance(value, str | Path) and value:
-            options[name] = str(description.origin.base_folder("options", name) / Path(value).expanduser())
-        elif value == "":
-            options[name] = None
-    return options
+
+    def full_path(key: str, path: Path) -> str:
+        return str(description.origin.base_folder("options", key) / path.expanduser())
+
+    options = description.settings.options
+    full = map_paths(task.cls.Options, options, full_path)
+    # A default must not hide what the model's own deploy.yaml gives.
+    return {key: value for key, value in full.items() if key in options or key not in model_options}
 
 
 def _as_spelt(value: Any, key: KeyPath, document: Document) -> Any:

@@ -7,6 +7,7 @@ from typing import Any
 import yaml
 
 from ultra_infer.base.importing import Code
+from ultra_infer.base.schema_paths import ChangePath, map_paths
 from ultra_infer.deploy.step_schema import step_as_yaml
 from ultra_infer.ir.shapes import ShapeRange
 from ultra_infer.media.custom_steps import CustomStep
@@ -29,12 +30,14 @@ def shapes_as_yaml(shapes: Mapping[str, ShapeRange]) -> dict[str, dict[str, list
     }
 
 
-def steps_as_yaml(steps: Sequence[Step | CustomStep], name_code: Callable[[Code], str]) -> list[Any]:
-    """Return the value of the key `preprocess`. `name_code` says how the new file names a custom step."""
+def steps_as_yaml(
+    steps: Sequence[Step | CustomStep], name_code: Callable[[Code], str], name_path: ChangePath
+) -> list[Any]:
+    """Return the value of the key `preprocess`. The two functions say how the new file names code and paths."""
     listed: list[Any] = []
     for step in steps:
         if isinstance(step, CustomStep):
-            listed.append(step_as_yaml(name_code(step.code), step.settings))
+            listed.append(step_as_yaml(name_code(step.code), map_paths(step.schema, step.settings, name_path)))
         else:
             listed.append(step.model_dump(mode="json", exclude_unset=True))
     return listed

@@ -27,6 +27,11 @@ class CustomStep:
     code: Code
     settings: Mapping[str, Any]
 
+    @property
+    def schema(self) -> object:
+        """The step's `Options`, or None."""
+        return getattr(self.code.target, "Options", None)
+
 
 class ImageFunction:
     """A custom step that is ready to run. `key` is its place in the deployment, for errors in its settings."""

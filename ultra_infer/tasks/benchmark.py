@@ -1,11 +1,12 @@
 """What a task tells `bench`: which precisions to try, and what to measure at each."""
 
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from ultra_infer.base.machine import peak_memory
+from ultra_infer.base.user_code import failing_the_load
 from ultra_infer.contract.option import FLOAT_PRECISIONS
 from ultra_infer.ir.tensor import Array
 from ultra_infer.runtime.agreement import relative_error
@@ -50,7 +51,8 @@ class Benchmark:
 
     def default_item(self, task: Any) -> Any:
         """Return what is timed when the user gives no input."""
-        return task.example()
+        with failing_the_load(f"{type(task).__name__}.example"):
+            return task.example()
 
     def probe(self, reference: Any, item: Any) -> Any:
         """Return the input on which every candidate's error is measured."""
@@ -61,9 +63,9 @@ class Benchmark:
         outputs: list[Array] = task.raw_outputs(probe)
         return outputs
 
-    def errors(self, outputs: list[Array], expected: list[Array]) -> dict[str, float]:
-        """Return the figures that say how far a candidate is from the reference."""
-        return {"error": relative_error(outputs, expected)}
+    def errors(self, outputs: list[Array], expected: list[Array]) -> Mapping[str, float | None]:
+        """Return the figures that say how far a candidate is from the reference. None means that nothing was run."""
+        return {"error": relative_error(outputs, expected) if expected else None}
 
     def measure(self, load: Callable[[], Any], item: Any, probe: Any, seconds: float) -> Measurement:
         """Load the task and time it for about `seconds`. This runs in a process of its own."""

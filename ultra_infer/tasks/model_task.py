@@ -1,6 +1,7 @@
 """`ModelTask`: a user's own pre- and post-processing around one graph."""
 
 import itertools
+import logging
 from collections.abc import Generator, Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -13,12 +14,15 @@ from ultra_infer.base.user_code import UserCodeError, failing_the_item
 from ultra_infer.ir.tensor import Array, TensorInfo, dtype_kind
 from ultra_infer.media.preprocess import Preprocessor
 from ultra_infer.runtime.inputs import sample_inputs
+from ultra_infer.tasks.batch_axis import outputs_follow_the_batch
 from ultra_infer.tasks.batching import Tensors, read_ahead, row_count, row_layout, run_in_groups, run_stacked
 from ultra_infer.tasks.conventions import MAIN
 from ultra_infer.tasks.custom_task import CustomTask, needs_no_guard
 from ultra_infer.tasks.image_settings import find_labels, find_preprocessor
 from ultra_infer.tasks.plan import Plan
 from ultra_infer.tasks.task import ItemError
+
+logger = logging.getLogger(__name__)
 
 DEFAULT_BATCH_SIZE = 8
 
@@ -58,7 +62,11 @@ class ModelTask(CustomTask):
         self._image_steps = self._find_image_steps(plan)
 
         self._min_rows, max_rows = self._row_limits()
-        self._stacks = all(_may_have_batch_axis(info, max_rows) for info in self.outputs)
+        self._stacks = max_rows != 1 and outputs_follow_the_batch(
+            plan.runtime_options.values(), self.inputs, self.outputs
+        )
+        if max_rows != 1 and not self._stacks:
+            logger.info("%s runs items one by one: its outputs are not known to have the batch axis", self.task)
         batch_size = max(plan.batch_size or DEFAULT_BATCH_SIZE, self._min_rows)
         self.batch_size = min(batch_size, max_rows or batch_size)
         plan.graphs.load()
@@ -101,10 +109,6 @@ class ModelTask(CustomTask):
         return list(self._run([prepared])[0].values())
 
     def _predict_all(self, items: Iterable[Any]) -> Generator[Any]:
-        if type(self).predict is not ModelTask.predict:  # A batch must give what that method gives.
-            yield from super()._predict_all(items)
-            return
-
         decoded = read_ahead(self.decode_item, items, self.batch_size)
         with self._graphs.loop(MAIN):
             while batch := list(itertools.islice(decoded, self.batch_size)):
@@ -143,7 +147,7 @@ class ModelTask(CustomTask):
             outputs = run_stacked(self._run_graph, padded)
             if outputs is not None:
                 return outputs[: len(feeds)]
-            self._stacks = False  # The outputs have no row for each item, so nothing says which values are whose.
+            self._stacks = False  # The model's declared shapes were wrong, so nothing says which values are whose.
         return [self._run_graph(feed) for feed in feeds]
 
     def _run_graph(self, feed: Tensors) -> Tensors:
@@ -193,10 +197,6 @@ class ModelTask(CustomTask):
                 min_rows = max(min_rows, allowed.min[0])
                 limits.append(max(allowed.max[0], 1))
         return min_rows, min(limits, default=None)
-
-
-def _may_have_batch_axis(output: TensorInfo, max_rows: int | None) -> bool:
-    return output.shape is None or output.shape[:1] in ((-1,), (max_rows,))
 
 
 def _attempt(step: Any, value: Any, *arguments: Any) -> Any:

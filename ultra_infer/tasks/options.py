@@ -23,11 +23,6 @@ def text_fields(schema: type[pydantic.BaseModel]) -> list[str]:
     return [name for name, field in schema.model_fields.items() if _value_types(field.annotation) <= {str, Path}]
 
 
-def path_fields(schema: type[pydantic.BaseModel]) -> list[str]:
-    """Return the fields that name a file."""
-    return [name for name, field in schema.model_fields.items() if _value_types(field.annotation) == {Path}]
-
-
 def _value_types(annotation: object) -> set[object]:
     """Return the types of the single values that an annotation allows, other than None."""
     arguments = typing.get_args(annotation)

@@ -1,13 +1,12 @@
 """`Pipeline`: a task whose own code calls other deployments."""
 
-import copy
 from abc import abstractmethod
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
-from ultra_infer.base.errors import InferenceError, InputError, suggest
+from ultra_infer.base.errors import suggest
 from ultra_infer.base.settings import SettingError
 from ultra_infer.ir.tensor import Array
 from ultra_infer.runtime.graph_set import Observer
@@ -86,18 +85,10 @@ class Pipeline(CustomTask):
 
     def first_items(self, item: Any) -> dict[str, Any]:
         """Run the pipeline, and return the first item that it gives to each used task."""
-        recorders = {name: _Recorder(task) for name, task in self.uses.items()}
-        recording_copy = copy.copy(self)
-        recording_copy.uses = UsedTasks(recorders)
-
-        # `setup` may have kept a used task in an attribute, which must get the recorder too.
-        for attribute, value in vars(self).items():
-            for name, task in self.uses.items():
-                if value is task:
-                    setattr(recording_copy, attribute, recorders[name])
-
-        recording_copy.predict(item)
-        return {name: recorder.items[0] for name, recorder in recorders.items() if recorder.items}
+        with ExitStack() as stack:
+            items_by_task = {name: stack.enter_context(_recording_items(task)) for name, task in self.uses.items()}
+            self.predict(item)
+        return {name: items[0] for name, items in items_by_task.items() if items}
 
     def raw_outputs(self, item: Any, /) -> list[Array]:
         return PipelineBenchmark().outputs(self, self.first_items(item))
@@ -149,41 +140,35 @@ class Pipeline(CustomTask):
             for task in self.uses.values():
                 stack.callback(task.close)
 
-    def __copy__(self) -> "Pipeline":
-        """Share the loaded tasks. The default would go through pickling, and load them all again."""
-        twin = object.__new__(type(self))
-        vars(twin).update(vars(self))
-        return twin
 
+@contextmanager
+def _recording_items(task: Any) -> Iterator[list[Any]]:
+    """Yield a list that gets the items which a task accepts within the block.
 
-class _Recorder:
-    """Stands in for a used task, and keeps the items that the task has accepted."""
+    The methods are shadowed on the task itself, since a pipeline may hold it anywhere and not only in `uses`.
+    """
+    accepted: list[Any] = []
 
-    def __init__(self, task: Any) -> None:
-        self._task = task
-        self.items: list[Any] = []
-
-    def predict(self, item: Any = None, /, *arguments: Any, **keywords: Any) -> Any:
-        """The item has a default because a diffusion model may be called without a prompt."""
-        result = self._task.predict(item, *arguments, **keywords)
-        self.items.append(item)
+    def record_one(method: Any, item: Any = None, /, *arguments: Any, **keywords: Any) -> Any:
+        result = method(item, *arguments, **keywords)  # A diffusion model may be called with no item.
+        accepted.append(item)
         return result
 
-    def stream(self, item: Any, /, *arguments: Any, **keywords: Any) -> Any:
-        stream = self._task.stream(item, *arguments, **keywords)
-        self.items.append(item)
-        return stream
-
-    def batch_predict(self, items: Iterable[Any], *arguments: Any, **keywords: Any) -> Any:
+    def record_batch(method: Any, items: Iterable[Any], /, *arguments: Any, **keywords: Any) -> Any:
         items = list(items)
-        results = self._task.batch_predict(items, *arguments, **keywords)
-        for item, result in zip(items, results, strict=True):
-            if not isinstance(result, InputError | InferenceError):
-                self.items.append(item)
+        results = method(items, *arguments, **keywords)
+        accepted.extend(item for item, result in zip(items, results, strict=True) if not isinstance(result, Exception))
         return results
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._task, name)
+    recorders: dict[str, Any] = {"predict": record_one, "stream": record_one, "batch_predict": record_batch}
+    names = [name for name in recorders if hasattr(task, name)]
+    for name in names:
+        setattr(task, name, partial(recorders[name], getattr(task, name)))
+    try:
+        yield accepted
+    finally:
+        for name in names:
+            delattr(task, name)
 
 
 def _joined(values: Iterable[str]) -> str:

@@ -62,10 +62,17 @@ def recognise(model: Path | ModelFolder, named: TaskType | None) -> TaskType | N
         return named
 
     claims = [task for task in _importable_tasks() if task.recognises(model)]
+    claims = [task for task in claims if not any(_inherits_its_claim(task, other) for other in claims)]
     if len(claims) > 1 and named is None:
         names = " and ".join(task.name for task in claims)
         raise ConfigError(f"the tasks {names} each recognise {model.name}. Choose one with the key `task`.")
     return claims[0] if claims else None
+
+
+def _inherits_its_claim(task: TaskType, other: TaskType) -> bool:
+    """Tell whether a task recognises a model only because it is a subclass of another that does."""
+    is_subclass = task.cls is not other.cls and issubclass(task.cls, other.cls)
+    return is_subclass and task.cls.conventions is other.cls.conventions
 
 
 def _importable_tasks() -> Iterator[TaskType]:

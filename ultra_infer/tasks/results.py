@@ -39,7 +39,7 @@ def as_plain(result: Any, keep_arrays: bool = False) -> Any:
 
     fields = _fields_of(result)
     if fields is not None:
-        return {str(name): as_plain(value, keep_arrays) for name, value in fields.items()}
+        return {_key_as_text(name): as_plain(value, keep_arrays) for name, value in fields.items()}
     if isinstance(result, list | tuple):
         if set(map(type, result)) <= _JSON_SCALARS:  # A label map has millions of values.
             return list(result)
@@ -108,11 +108,20 @@ def write_result(result: Any, path: Path) -> None:
         )
 
 
+def has_method(result: object, name: str) -> bool:
+    """Tell whether a result has a method of this name. A field that is called `draw` is not one."""
+    return callable(getattr(result, name, None))
+
+
+def _key_as_text(key: object) -> str:
+    return str(key.value if isinstance(key, enum.Enum) else key)
+
+
 def _fields_of(result: Any) -> Mapping[Any, Any] | None:
     """Return the named parts of a result, or None if it has none."""
     if isinstance(result, Mapping):
         return result
-    if hasattr(result, "to_dict"):
+    if has_method(result, "to_dict"):
         return dict(result.to_dict())
     if isinstance(result, pydantic.BaseModel):
         return dict(result)

@@ -10,12 +10,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any, ClassVar, Generic, Literal, Self, TypeVar
+from typing import Any, ClassVar, Generic, Literal, Self, TypeVar, cast
 
 import pydantic
 from PIL import Image
 
 from ultra_infer.base.errors import ConfigError, InferenceError, InputError, choose, suggest
+from ultra_infer.base.user_code import failing_the_item, failing_the_load
 from ultra_infer.ir.tensor import Array
 from ultra_infer.runtime.graph_set import GraphSet, Observer
 from ultra_infer.tasks import options, results
@@ -91,8 +92,10 @@ class Task(ABC, Generic[Input, Result]):
 
     def warm_up(self) -> None:
         """Run the example once, if there is one, so that no choice or compilation waits for the first real item."""
-        with contextlib.suppress(*ItemError):
-            self.batch_predict([self.example()], errors="return")
+        with contextlib.suppress(InputError):
+            with failing_the_load(f"{type(self).__name__}.example"):
+                example = self.example()
+            self.batch_predict([example], errors="return")
 
     # Predicting
 
@@ -106,7 +109,9 @@ class Task(ABC, Generic[Input, Result]):
 
     def batch_predict(self, items: Iterable[Input], *, errors: str = "raise") -> list[Any]:
         """Return a result for each item. With `errors="return"`, a bad item's error stands in its place."""
-        return self._collect(self._predict_all(self._checked(items, errors)), errors)
+        items = self._checked(items, errors)
+        outcomes = Task._predict_all(self, items) if self._overrides_batched_predict() else self._predict_all(items)
+        return self._collect(outcomes, errors)
 
     def predict_items(self, items: Sequence[Item]) -> list[Any]:
         """Return the result or the error of each item that a command or the server has read."""
@@ -127,9 +132,28 @@ class Task(ABC, Generic[Input, Result]):
         """Yield the outcomes of at most `batch_size` items."""
         for item in items:
             try:
-                yield self.predict(item)
+                with self._guarding_predict():
+                    result = self.predict(item)
             except ItemError as error:
                 yield error
+            else:
+                yield result
+
+    def _overrides_batched_predict(self) -> bool:
+        """Tell whether a subclass has replaced the `predict` that its base class's batching stands in for."""
+        for cls in type(self).__mro__:
+            if "_predict_all" in vars(cls):
+                return False
+            if "predict" in vars(cls):
+                return True
+        return False
+
+    def _guarding_predict(self) -> AbstractContextManager[None]:
+        """Make any exception in a plugin's `predict` fail only its item. A task that was not loaded is left alone."""
+        is_built_in = type(self).predict.__module__.startswith(f"{__package__}.")
+        if is_built_in or self._reload is None:
+            return contextlib.nullcontext()
+        return failing_the_item(f"{type(self).__name__}.predict")
 
     def _checked(self, items: Iterable[Input], errors: str) -> Iterable[Input]:
         """Return the items, after checking the arguments of `batch_predict`."""
@@ -183,15 +207,17 @@ class Task(ABC, Generic[Input, Result]):
         """Return a picture of a result, or None if it has none. The default calls the result's own `draw`."""
         if isinstance(result, Image.Image):
             return result
-        return result.draw(item) if hasattr(result, "draw") else None
+        if results.has_method(result, "draw"):
+            return cast(Image.Image, cast(Any, result).draw(item))
+        return None
 
     def save(self, result: Result, item: Any, path: Path) -> None:
         """Write a result for `run --output`: as a picture, by its own `save`, or as JSON, text or arrays."""
         picture = self.draw(result, item) if path.suffix.lower() in results.PICTURE_SUFFIXES else None
         if picture is not None:
             picture.save(path)
-        elif hasattr(result, "save"):
-            result.save(path)
+        elif results.has_method(result, "save"):
+            cast(Any, result).save(path)
         else:
             results.write_result(result, path)
 
@@ -199,9 +225,9 @@ class Task(ABC, Generic[Input, Result]):
         """Return the suffix of a result's file, where --output names only a folder."""
         if self.output_suffixes:
             return self.output_suffixes[0]
-        if isinstance(result, Image.Image) or hasattr(result, "draw") or type(self).draw is not Task.draw:
+        if isinstance(result, Image.Image) or results.has_method(result, "draw") or type(self).draw is not Task.draw:
             return ".png"
-        if hasattr(result, "save"):
+        if results.has_method(result, "save"):
             return ""  # Only that method knows its format.
         return ".json" if results.arrays_of(result) is None else ".npz"
 

@@ -96,7 +96,7 @@ def _row(
         return row | {"refused": str(error)}
 
     row |= {"backend": measurement.backend, "precision": measurement.precision}
-    return row | measurement.figures | benchmark.errors(measurement.outputs, reference.outputs)
+    return row | measurement.figures | dict(benchmark.errors(measurement.outputs, reference.outputs))
 
 
 def _measure(source: str, settings: dict[str, Any], item: Any, probe: Any, seconds: float) -> Measurement:

@@ -5,6 +5,7 @@ import re
 import shutil
 import uuid
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from ultra_infer.base.cache import Cache
 from ultra_infer.base.errors import ConfigError, UnsupportedError
 from ultra_infer.base.importing import Code
 from ultra_infer.base.progress import progress
+from ultra_infer.base.schema_paths import map_paths
 from ultra_infer.contract.option import RuntimeOption
 from ultra_infer.deploy.deployment import Deployment
 from ultra_infer.deploy.description import FOLDER_FILE, Description
@@ -26,12 +28,11 @@ from ultra_infer.graph.splitting import split
 from ultra_infer.ir.graph import Graph
 from ultra_infer.ir.model_file import files_of
 from ultra_infer.runtime.signature import WEIGHT_DIGESTS
-from ultra_infer.tasks.options import path_fields
 
 _KEPT_KEYS = {"residency", "prefetch", "program_cache", "dumps", "batch_size", "serve"}
 """The settings that are written as the deployment has them."""
 _COPIED_FILES = {"labels": "labels.txt", "host_tensors": "host.safetensors"}
-_RESERVED_NAMES = (FOLDER_FILE, "uses", *_COPIED_FILES.values())
+_RESERVED_NAMES = (FOLDER_FILE, "code", "uses", *_COPIED_FILES.values())
 _LONGEST_STEM = 100
 
 
@@ -105,7 +106,9 @@ def _write_folder(deployment: Deployment, folder: Path, cut: _Cut | None, inheri
     for name, use in deployment.uses.items():
         use_folder = f"uses/{stems.stem_for(name)}"
         graph_files += _write_folder(use, folder / use_folder, cut, passed_on)
-        values.setdefault("uses", {})[name] = use_folder
+        values.setdefault("uses", {})[name] = (
+            f"{use_folder}/{FOLDER_FILE}"  # Named as a file, it is trusted with this one.
+        )
 
     # What the pipeline passes on is not repeated, so that a flag on the pipeline still reaches this deployment.
     values = {key: value for key, value in values.items() if key not in inherited or inherited[key] != value}
@@ -200,9 +203,10 @@ def _task_settings(deployment: Deployment, folder: Path, code_copier: "_CodeCopi
             shutil.copyfile(deployment.folder.path(name), folder / name)
 
     values = deployment.settings.model_dump(mode="json", include=_KEPT_KEYS, exclude_unset=True)
+    copy_file = partial(_copy_option_file, folder)
     if deployment.preprocess is not None:
-        values["preprocess"] = steps_as_yaml(deployment.preprocess, code_copier.copy)
-    options = _copy_option_files(deployment, folder)
+        values["preprocess"] = steps_as_yaml(deployment.preprocess, code_copier.copy, copy_file)
+    options = map_paths(deployment.task.cls.Options, deployment.all_options(), copy_file)
     if options:
         values["options"] = options
     if deployment.labels is not None and (deployment.labels or deployment.settings.labels is not None):
@@ -215,23 +219,24 @@ def _task_settings(deployment: Deployment, folder: Path, code_copier: "_CodeCopi
     return values
 
 
-def _copy_option_files(deployment: Deployment, folder: Path) -> dict[str, Any]:
-    """Return the options, after copying each file or folder that one of them names."""
-    options = {**deployment.model_options, **deployment.options}
-    for name in path_fields(deployment.task.cls.Options):
-        if not isinstance(options.get(name), str):
-            continue
-        source = Path(options[name])
-        options[name] = f"{name}{source.suffix}"
-        if options[name] in _RESERVED_NAMES or (folder / options[name]).exists():
-            options[name] = f"option-{options[name]}"
-        if source.is_dir():
-            if folder.resolve().is_relative_to(source.resolve()):
-                raise ConfigError(f"the option {name} names {source}, which is copied. Export to a place outside it.")
-            shutil.copytree(source, folder / options[name])
-        else:
-            shutil.copyfile(source, folder / options[name])
-    return options
+def _copy_option_file(folder: Path, key: str, source: Path) -> str:
+    """Copy the file or folder that an option names, and return its new name. One that does not exist stays as it is."""
+    if not source.exists():
+        return str(source)
+    stem = _StemNamer().stem_for(key)
+    name = f"{stem}{source.suffix}"
+    copies = 1
+    while name in _RESERVED_NAMES or (folder / name).exists():
+        copies += 1
+        name = f"{stem}-{copies}{source.suffix}"
+
+    if not source.is_dir():
+        shutil.copyfile(source, folder / name)
+    elif folder.resolve().is_relative_to(source.resolve()):
+        raise ConfigError(f"the option {key} names {source}, which is copied. Export to a place outside it.")
+    else:
+        shutil.copytree(source, folder / name)
+    return name
 
 
 class _StemNamer:

@@ -11,6 +11,9 @@ from ultra_infer.deploy.deployment import Deployment
 from ultra_infer.deploy.task_settings import read_labels
 from ultra_infer.sources import diffusers, huggingface, image_processor, paddlex
 
+OPTION_FILES = "file that an option names"
+"""Job files of the first release lack this key, even where an option names a file."""
+
 _CONFIG_FILES = (
     huggingface.CONFIG_FILE,
     "generation_config.json",
@@ -38,6 +41,9 @@ def job_identity(deployment: Deployment) -> dict[str, Any]:
     source_files = [file for code in deployment.code() for file in code.source_files()]
     if source_files:
         identity["version of the code"] = sorted({Cache().digest(file) for file in source_files})
+    option_files = [path for path in deployment.option_files() if path.is_file()]
+    if option_files:
+        identity[OPTION_FILES] = [Cache().digest(path) for path in option_files]
     if deployment.uses:
         identity["deployment under `uses`"] = {name: job_identity(use) for name, use in deployment.uses.items()}
     return identity

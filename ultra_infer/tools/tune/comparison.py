@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from ultra_infer.base.errors import UltraInferError
+from ultra_infer.base.errors import ConfigError, UltraInferError
 from ultra_infer.base.progress import progress
 from ultra_infer.base.user_code import failing_the_item
 from ultra_infer.deploy.deployment import Deployment
@@ -202,7 +202,10 @@ class Comparison:
 
     def _compare(self, got: Any, expected: Any) -> Tally:
         with failing_the_item("comparing two answers"):
-            return self.metric.compare(got, expected)
+            tally = self.metric.compare(got, expected)
+        if not (isinstance(tally, tuple | list) and len(tally) == 2):
+            raise ConfigError(f"a metric's `compare` must return (errors, units), got {tally!r:.60}")
+        return tally
 
     def _time_beside_best(
         self, process: CandidateProcess, count: int, could_win: bool

@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from ultra_infer.base.importing import Code
+from ultra_infer.base.schema_paths import map_paths
 from ultra_infer.deploy.deployment import Deployment
 from ultra_infer.deploy.schema import VERSION, GraphSettings
 from ultra_infer.deploy.writing import shapes_as_yaml, steps_as_yaml
 from ultra_infer.sources.locating import local_path
-from ultra_infer.tasks.options import path_fields
 from ultra_infer.tasks.pipeline import nested_role
 from ultra_infer.tools.tune.candidates import Configuration, GraphConfig
 
@@ -98,20 +98,20 @@ def _task_settings(deployment: Deployment, spell: SpellPath) -> dict[str, Any]:
     def name_code(code: Code) -> str:
         return f"{spell(code.file)}:{code.name}" if code.file else code.name
 
+    def name_path(key: str, path: Path) -> str:
+        return spell(path)
+
     settings = deployment.settings
     values: dict[str, Any] = {}
     if settings.task:
         values["task"] = name_code(deployment.task.code)
     if settings.preprocess is not None:
-        values["preprocess"] = steps_as_yaml(deployment.preprocess or (), name_code)
+        values["preprocess"] = steps_as_yaml(deployment.preprocess or (), name_code, name_path)
     for key in ("labels", "host_tensors"):
         if isinstance(getattr(settings, key), str):
             values[key] = spell(deployment.description.path(key))
 
-    options = settings.model_dump(mode="json", include={"options"})["options"]
-    for name in path_fields(deployment.task.cls.Options):
-        if isinstance(deployment.options.get(name), str):
-            options[name] = spell(Path(deployment.options[name]))
+    options = map_paths(deployment.task.cls.Options, deployment.options, name_path)
     if options:
         values["options"] = options
     return values
