@@ -59,8 +59,10 @@ def _print_result(task: Task[Any, Any], item: Item, result: Any, as_json: bool, 
         say(f"{item.name}\n{shown}" if with_name else shown)
         return
     head = {"input": item.name, "backend": task.backend_name, "precision": task.precision}
-    fits_beside_head = isinstance(shown, dict) and not shown.keys() & head.keys()
-    say_json(head | (shown if fits_beside_head else {"result": shown}))
+    if isinstance(shown, dict) and not shown.keys() & head.keys():
+        say_json(head | shown)
+    else:
+        say_json(head | {"result": shown})
 
 
 def _print_error(item: Item, error: Exception) -> None:

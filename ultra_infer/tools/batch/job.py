@@ -51,11 +51,11 @@ def run_job(
         ledger.plan(rows)
         if not ledger.total:
             raise InputError(f"{inputs} has no inputs for the {deployment.task.name} task")
-        _check_files(ledger.pending(by_key=False), deployment.task.cls.item_reader().file_columns, base)
+        _check_files(ledger.pending(sort_by_key=False), deployment.task.cls.item_reader().file_columns, base)
 
         remaining = ledger.total - ledger.resumed
         if remaining:
-            rows = ledger.pending(by_key=inputs.is_dir())
+            rows = ledger.pending(sort_by_key=inputs.is_dir())
             if ray is None:
                 outcomes = _run_here(deployment, base, files_folder, rows)
             else:

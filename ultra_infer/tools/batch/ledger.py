@@ -18,13 +18,14 @@ import filelock
 from ultra_infer.base.errors import ConfigError, InputError
 from ultra_infer.base.files import replacing
 from ultra_infer.base.json_text import json_text
+from ultra_infer.tools.batch.identity import OPTION_FILES
 from ultra_infer.tools.batch.rows import Row
 
 VERSION = 1
 """The version of the output's format. It is stored in the job file."""
 _SECONDS_BETWEEN_SYNCS = 5
 
-_CREATE_INDEX = """
+_CREATE_ROWS_TABLE = """
     CREATE TABLE rows (
         key PRIMARY KEY,  -- The row's key, as JSON.
         input,            -- The row's fields, as JSON.
@@ -40,11 +41,11 @@ class Ledger:
 
     Call `plan` with all rows, run those that are `pending`, and call `begin` before the first `add`.
 
-    `job` holds whatever decides the results, such as the model's digest. It is stored beside the output, as
+    `job_identity` holds whatever decides the results, such as the model's digest. It is stored beside the output, as
     OUTPUT.job, and only the same job may add to that output.
     """
 
-    def __init__(self, output: Path, job: Mapping[str, Any]) -> None:
+    def __init__(self, output: Path, job_identity: Mapping[str, Any]) -> None:
         self.total = 0
         """The number of rows that are planned."""
         self.resumed = 0
@@ -55,7 +56,7 @@ class Ledger:
         self._output = output
         self._job_file = output.with_name(f"{output.name}.job")
         # The round trip through JSON makes the job comparable with one that is read from the job file.
-        self._job = {"version": VERSION, **json.loads(json_text(job))}
+        self._job = {"version": VERSION, **json.loads(json_text(job_identity))}
         self._complete_bytes = 0
         """The length of the existing output up to the end of its last complete line."""
         self._last_sync = time.monotonic()
@@ -65,7 +66,7 @@ class Ledger:
             _lock_output(output, stack)
             # With an empty name, SQLite uses a temporary file that it deletes itself.
             self._index = stack.enter_context(closing(sqlite3.connect("")))
-            self._index.execute(_CREATE_INDEX)
+            self._index.execute(_CREATE_ROWS_TABLE)
             if output.exists() and output.stat().st_size > 0:
                 self._check_same_job()
                 self._index_existing_output()
@@ -97,7 +98,7 @@ class Ledger:
             return
 
         indexed_fields, has_failed, earlier_number = indexed
-        if earlier_number:
+        if earlier_number > 0:  # An earlier row of this run has the key.
             raise InputError(f"rows {earlier_number} and {self.total} have the same key, {row.key!r:.80}")
         if indexed_fields != fields:
             raise ConfigError(f"{self._output} has the key {row.key!r:.80} for another input. Give a new --output.")
@@ -106,14 +107,20 @@ class Ledger:
         if has_failed:
             self.failed += 1
 
-    def pending(self, by_key: bool) -> Iterator[Row]:
-        """Yield the rows that are not done, in the order of their keys or else in the order that they were planned."""
-        order = "key" if by_key else "rowid"
+    def pending(self, sort_by_key: bool) -> Iterator[Row]:
+        """Yield the rows that are not done, in the order of their keys or else in the order that they were planned.
+
+        A folder is listed in no fixed order, so its rows are sorted by key.
+        """
+        order = "key" if sort_by_key else "rowid"
         for key, fields in self._index.execute(f"SELECT key, input FROM rows WHERE NOT done ORDER BY {order}"):
             yield Row(json.loads(key), json.loads(fields))
 
     def begin(self) -> None:
-        """Write the job file, and open the output without any half-written line. Neither is changed before this."""
+        """Write the job file, drop any incomplete last line, and open the output for appending.
+
+        Until this call, both files are untouched.
+        """
         with replacing(self._job_file) as scratch:
             scratch.write_text(json.dumps(self._job, indent=1), "utf-8")
         self._file = self._stack.enter_context(self._output.open("ab"))
@@ -144,6 +151,7 @@ class Ledger:
         except (OSError, ValueError, TypeError):
             problem = f"{self._output} exists, and without {self._job_file.name} it is not known what wrote it"
             raise ConfigError(f"{problem}. Give a new --output.") from None
+        earlier_job.setdefault(OPTION_FILES, self._job.get(OPTION_FILES))
         differences = [name for name, value in self._job.items() if earlier_job.get(name) != value]
         if differences:
             raise ConfigError(
