@@ -9,7 +9,7 @@ from ultra_infer.deploy.description import describe
 from ultra_infer.media.preprocess import Preprocessor
 from ultra_infer.media.resampling import resample
 from ultra_infer.media.steps import Step
-from ultra_infer.sources.paddlex import ModelFile
+from ultra_infer.sources.paddlex import InferenceConfig
 
 CLASSIFY = """
 PreProcess:
@@ -42,7 +42,7 @@ def test_a_paddlex_classifier_folder_loads_as_it_is(tmp_path):
     with ui.load(tmp_path) as task:
         assert task.predict(picture).labels == ["red", "007"]
         np.testing.assert_allclose(task.graph_inputs(picture)["model"]["x"][0], expected, atol=4.01 / 255)
-    assert ModelFile(tmp_path / "inference.yml").shapes("tensorrt")["x"][2] == [8, 3, 224, 224]
+    assert InferenceConfig(tmp_path / "inference.yml").shapes("tensorrt")["x"][2] == [8, 3, 224, 224]
     (tmp_path / "inference.yml").write_text(CLASSIFY.replace("1.0/255.0", "len('ab')/255"))
     with pytest.raises(ui.ModelError, match="inference.yml"):
         ui.load(tmp_path)
@@ -51,7 +51,7 @@ def test_a_paddlex_classifier_folder_loads_as_it_is(tmp_path):
 def test_padding_after_normalising_is_with_zeros(tmp_path):
     steps = [{"type": "NormalizeImage"}, {"type": "PadStride", "stride": 32}, {"type": "Permute"}]
     (tmp_path / "inference.yml").write_text(yaml.safe_dump({"Preprocess": steps}))
-    preprocess = Preprocessor([Step(**step) for step in ModelFile(tmp_path / "inference.yml").steps()])
+    preprocess = Preprocessor([Step(**step) for step in InferenceConfig(tmp_path / "inference.yml").steps()])
     pixels, _ = preprocess(support.photo("chelsea"))
     assert pixels.shape == (3, 320, 480) and pixels[:, :300, :451].all()
     assert not pixels[:, 300:].any() and not pixels[:, :, 451:].any()

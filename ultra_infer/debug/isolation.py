@@ -14,7 +14,7 @@ from ultra_infer.base.errors import UltraInferError
 from ultra_infer.debug.error_metric import ErrorMetric
 from ultra_infer.debug.records import Trace
 from ultra_infer.debug.traceable_graph import NodeOutput, TraceableGraph, split_into_passes
-from ultra_infer.graph.cutting import reading, reads
+from ultra_infer.graph.cutting import reads, with_renamed_inputs
 from ultra_infer.ir.graph import Graph
 from ultra_infer.ir.node import Node
 from ultra_infer.ir.tensor import Array, TensorInfo, dtype_kind
@@ -54,7 +54,7 @@ class FaultIsolator:
         """
         suspect = self._suspect
         stand_ins = {tensor.name: f"{tensor.name}/given" for tensor in suspect.tensors}
-        disconnected_nodes = [reading(node.proto, stand_ins) for node in suspect.nodes]
+        disconnected_nodes = [with_renamed_inputs(node.proto, stand_ins) for node in suspect.nodes]
 
         sizes = {tensor.name: self._trusted_value(tensor).nbytes for tensor in suspect.tensors}
         inputs_by_tensor = {}

@@ -113,7 +113,7 @@ def _with_compute_precision(option: RuntimeOption) -> RuntimeOption:
 
 def _with_paddlex_shapes(option: RuntimeOption, folder: ModelFolder | None) -> RuntimeOption:
     """Give a graph on an accelerator the shapes that its PaddleX folder lists for the backend, if it has none."""
-    file = paddlex.model_file(folder)
+    file = paddlex.read_inference_config(folder)
     if file is None or option.shapes or option.snapshot().device == "cpu":
         return option
     backend = candidates(option.snapshot())[0].name

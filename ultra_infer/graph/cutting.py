@@ -30,7 +30,7 @@ def _captured_by(body: onnx.GraphProto) -> list[str]:
     return [name for name in used if name and name not in defined]
 
 
-def reading(node: onnx.NodeProto, names: Mapping[str, str]) -> onnx.NodeProto:
+def with_renamed_inputs(node: onnx.NodeProto, names: Mapping[str, str]) -> onnx.NodeProto:
     """Return a copy of a node that reads other tensors, in its subgraphs too. `names` maps old names to new ones."""
     copy = onnx.NodeProto()
     copy.CopyFrom(node)

@@ -16,7 +16,7 @@ from ultra_infer.serving.api_key import API_KEY_VARIABLE, validate_api_key
 from ultra_infer.serving.app import create_app
 from ultra_infer.serving.server import listen, server_url, until_signal
 from ultra_infer.serving.service import ModelService, descriptions_by_name
-from ultra_infer.tools.cluster import LOCAL, Needs, connected, for_workers
+from ultra_infer.tools.cluster import LOCAL, WorkerResources, connected, for_workers
 
 NAME = "ultra-infer"
 """The name of the Ray Serve application that `serve` deploys."""
@@ -79,7 +79,9 @@ def _free_port(host: str, port: int) -> int:
         return int(listener.getsockname()[1])
 
 
-def _start_replicas(descriptions: Sequence[Description], needs: Needs, replicas: int, api_key: str | None) -> None:
+def _start_replicas(
+    descriptions: Sequence[Description], needs: WorkerResources, replicas: int, api_key: str | None
+) -> None:
     from ray import serve as ray_serve
 
     try:
@@ -88,7 +90,9 @@ def _start_replicas(descriptions: Sequence[Description], needs: Needs, replicas:
         raise ModelError(f"Ray Serve could not start the replicas: {error}") from error
 
 
-def _bind_application(descriptions: Sequence[Description], needs: Needs, replicas: int, api_key: str | None) -> Any:
+def _bind_application(
+    descriptions: Sequence[Description], needs: WorkerResources, replicas: int, api_key: str | None
+) -> Any:
     """Return a Ray Serve application, each of whose replicas loads the models and serves our ASGI application."""
     from ray import serve as ray_serve
 

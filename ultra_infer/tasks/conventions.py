@@ -80,5 +80,5 @@ def check_roles(task: str, roles: Collection[str], required: Sequence[str], opti
 
 def settings_from_paddlex(folder: ModelFolder | None) -> ModelSettings:
     """Return the labels and options in a PaddleX folder. Any other folder gives none."""
-    file = paddlex.model_file(folder)
+    file = paddlex.read_inference_config(folder)
     return ModelSettings(**file.defaults()) if file else ModelSettings()

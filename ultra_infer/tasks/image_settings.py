@@ -49,7 +49,7 @@ def find_preprocessor(plan: Plan, fallback: list[dict[str, Any]] | None = None) 
         usual_processor = default_image_processor(plan.config(huggingface.CONFIG_FILE))
         return _from_model(image_processor.read_steps(plan.folder, usual_processor), image_processor.FILE)
 
-    paddlex_file = paddlex.model_file(plan.folder)
+    paddlex_file = paddlex.read_inference_config(plan.folder)
     if paddlex_file:
         return _from_model(paddlex_file.steps(), paddlex.FILE)
 

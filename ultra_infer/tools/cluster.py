@@ -29,7 +29,7 @@ ON_THIS_MACHINE = {
 
 
 @dataclass(frozen=True)
-class Needs:
+class WorkerResources:
     """The resources that one worker needs."""
 
     cpus: int
@@ -49,7 +49,7 @@ class Needs:
         return {name: count for name, count in counts.items() if count}
 
 
-def for_workers(descriptions: Sequence[Description]) -> tuple[list[Description], Needs]:
+def for_workers(descriptions: Sequence[Description]) -> tuple[list[Description], WorkerResources]:
     """Return the deployments as a worker should load them, and the resources of a worker that runs them all.
 
     A deployment that does not set `threads` gets one thread, so that a worker uses no more cores than it reserved.
@@ -58,7 +58,7 @@ def for_workers(descriptions: Sequence[Description]) -> tuple[list[Description],
     options: list[RuntimeOption] = []
     for description in bounded:
         options.extend(option.snapshot() for option in resolve(description).all_graphs().values())
-    needs = Needs(
+    needs = WorkerResources(
         cpus=max(option.threads or 1 for option in options),
         gpus=_devices_needed(options, "gpu"),
         npus=_devices_needed(options, "npu"),
@@ -72,7 +72,7 @@ def _devices_needed(options: Sequence[RuntimeOption], kind: str) -> int:
 
 
 @contextmanager
-def connected(address: str, needs: Needs, workers: int | None) -> Iterator[int]:
+def connected(address: str, needs: WorkerResources, workers: int | None) -> Iterator[int]:
     """Stay connected to a cluster for the length of the block. With the address `LOCAL`, start one and stop it after.
 
     Yield how many workers to start: `workers`, or else as many as the cluster has room for.
@@ -122,7 +122,7 @@ def _connect(address: str, cpus_needed: int, stack: ExitStack) -> None:
         os.environ["HOME"] = real_home
 
 
-def _worker_capacity(needs: Needs) -> int:
+def _worker_capacity(needs: WorkerResources) -> int:
     """Return how many workers fit on the nodes that are alive. A worker cannot span nodes."""
     import ray
 

@@ -25,7 +25,7 @@ _MULTI_LABEL = "MultiLabelThreshOutput"
 _MALFORMED_FILE_ERRORS = (TypeError, ValueError, LookupError, AttributeError, ZeroDivisionError, StopIteration)
 
 
-class ModelFile:
+class InferenceConfig:
     """A parsed inference.yml. Each part is interpreted only when it is asked for."""
 
     def __init__(self, path: Path) -> None:
@@ -111,16 +111,16 @@ def _split_off_type(entry: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
     return entry["type"], {key: value for key, value in entry.items() if key != "type"}
 
 
-def model_file(folder: ModelFolder | None) -> ModelFile | None:
+def read_inference_config(folder: ModelFolder | None) -> InferenceConfig | None:
     """Return a folder's inference.yml, if it has one."""
     if folder is None or FILE not in folder:
         return None
-    return ModelFile(folder.path(FILE))
+    return InferenceConfig(folder.path(FILE))
 
 
 def kind_of(folder: ModelFolder) -> str | None:
-    """Return the `ModelFile.kind` of a PaddleX folder, and None for any other."""
-    file = model_file(folder)
+    """Return the `InferenceConfig.kind` of a PaddleX folder, and None for any other."""
+    file = read_inference_config(folder)
     return file.kind if file else None
 
 

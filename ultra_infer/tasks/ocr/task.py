@@ -40,7 +40,7 @@ class OcrConventions(Conventions):
 
     def model_settings(self, folders: Mapping[str, ModelFolder], cache: Cache) -> ModelSettings:
         """Return the characters that PaddleX lists beside the recogniser."""
-        has_characters = paddlex.model_file(folders.get(REC)) is not None
+        has_characters = paddlex.read_inference_config(folders.get(REC)) is not None
         return settings_from_paddlex(folders.get(REC if has_characters else MAIN))
 
 
