@@ -235,3 +235,9 @@ def test_the_dumps_of_a_used_deployment_are_the_pipelines(project):
     with ui.load(project / "halves.yaml", uses={"left": {"dumps": ["mean"]}}) as task, task.dumping() as dumps:
         task.predict(two_colours("red", "blue"))
     assert {name: array.tolist() for name, array in dumps.items()} == {"left/model/mean": [[255, 0, 0]]}
+
+
+def test_a_title_above_a_json_tasks_header_is_named(kinds, tmp_path):
+    rows = write(tmp_path, "rows.csv", "Sizes,,\nkey,Width,height\nk,3,1\n")
+    done = support.cli("batch", kinds["json"], rows, "--output", tmp_path / "out.jsonl")
+    assert "line 2: the value 'Width' is in a column that has no name" in done.stderr

@@ -142,6 +142,10 @@ def _named_fields(cells: Cells, task: TaskType) -> dict[str, Any]:
     fields: dict[str, Any] = {}
     for column, value in cells:
         name = column.strip().lower()
+        if reader.columns is None and not name:
+            raise InputError(
+                f"the value {value!r:.60} is in a column that has no name. The header must be the first row."
+            )
         if reader.columns is None and name != "key":  # Any column is taken, just as it is.
             name = column.strip()
         elif value is None:
