@@ -105,3 +105,24 @@ def test_every_path_in_options_is_relative_to_the_file_is_exported_and_belongs_t
         run_job(*job)
     shutil.rmtree(home)
     assert ui.load(tmp_path / "out", trust_code=True).predict("") == list("abccd")
+
+
+def test_paths_keep_their_base_where_a_pipelines_folder_is_named_as_a_model(tmp_path, monkeypatch):
+    deployment(tmp_path / "inner", "return 0")
+    code = """
+        from pathlib import Path
+        import ultra_infer as ui
+        class Pipe(ui.Pipeline):
+            takes = "text"
+            class Options(ui.Options):
+                own: Path
+                outer: Path
+                flag: Path
+            def predict(self, text): ...
+    """
+    write(tmp_path, "inner/pipe.py", code)
+    write(tmp_path, "inner/deploy.yaml", "task: pipe.py:Pipe\nuses: {a: mine.yaml}\noptions: {own: v.txt}")
+    file = write(tmp_path, "outer/d.yaml", "model: ../inner\ntrust_code: true\noptions: {outer: v.txt}")
+    monkeypatch.chdir(tmp_path)
+    folders = {name: path.parent.resolve() for name, path in ui.load(file, options={"flag": "v.txt"}).options}
+    assert folders == {"own": tmp_path / "inner", "outer": tmp_path / "outer", "flag": tmp_path}

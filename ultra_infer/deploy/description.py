@@ -38,6 +38,8 @@ class Origin:
     """False for a file that the user did not name, such as one that was found in a model folder."""
     trusts_overrides: bool = True
     """False where the overrides are the keys of such a file."""
+    outer: "Origin | None" = None
+    """Where the overrides came from, if they are the keys of a deployment that names this one as its `model`."""
 
     @property
     def file(self) -> Path | None:
@@ -59,7 +61,11 @@ class Origin:
 
     def base_folder(self, *key: str | int) -> Path:
         """Return what a path under a key is relative to: the file's folder, or for an override the working one."""
-        return self.file.parent if self.file and self.is_in_file(key) else self.directory
+        if self.file and self.is_in_file(key):
+            return self.file.parent
+        if self.outer:
+            return self.outer.base_folder(*self.section, *key)
+        return self.directory
 
     def trusts(self, *key: str | int) -> bool:
         """Tell whether the user gave this key's value, so that it may name code."""

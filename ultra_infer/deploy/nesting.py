@@ -45,10 +45,11 @@ def _describe_use_by_source(
 ) -> Description:
     """Describe `NAME: SOURCE`. A YAML file that it names is trusted as far as whoever named it."""
     origin = pipeline.origin
-    base = origin.file.parent if origin.file and is_in_file else origin.directory
+    override_base = origin.base_folder("uses", name) if origin.outer else origin.directory
+    base = origin.file.parent if origin.file and is_in_file else override_base
     use_origin = Origin(
         overrides=changes,
-        directory=origin.directory,
+        directory=override_base,
         trusts_document=origin.trusts_document if is_in_file else origin.trusts_overrides,
         trusts_overrides=origin.trusts_overrides,
     )
@@ -115,7 +116,8 @@ def describe_in_place_of(folder: ModelFolder, outer: Description) -> Description
     is_trusted = outer.origin.trusts_overrides and (outer.origin.document is None or outer.origin.trusts_document)
     origin = Origin(
         overrides={"name": outer.name} | overrides,
-        directory=outer.origin.base_folder("model"),
+        directory=outer.origin.directory,
+        outer=outer.origin,
         trusts_overrides=is_trusted,
     )
     return _describe_folder(folder, origin, outer)
