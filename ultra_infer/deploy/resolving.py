@@ -71,7 +71,7 @@ def _resolve(description: Description, context: _Context) -> Deployment:
         with description.origin.locating_errors("model"):
             return _resolve(replacement, context)
     main_model = _build(description, location, named_task, _TOP_LEVEL, cache, context)
-    models_by_role = _build_roles(description, cache, context)
+    models_by_role = _build_roles(description, named_task, cache, context)
     files = assign_roles(description, main_model, models_by_role)
 
     # Settle the task, and read the settings that depend on it.
@@ -152,13 +152,15 @@ def _build(
         return build_model(location, named_task, _weight_precision(description, section), cache)
 
 
-def _build_roles(description: Description, cache: Cache, context: _Context) -> dict[str, Model]:
+def _build_roles(
+    description: Description, named_task: TaskType | None, cache: Cache, context: _Context
+) -> dict[str, Model]:
     """Build each of `graphs` that has a `model` of its own."""
     models = {}
     for role, settings in description.settings.graphs.items():
         location = _locate(description, settings, ("graphs", role), cache, context)
         if location is not None:
-            models[role] = _build(description, location, import_task(description), ("graphs", role), cache, context)
+            models[role] = _build(description, location, named_task, ("graphs", role), cache, context)
     return models
 
 

@@ -35,7 +35,7 @@ def read_labels(description: Description, strip: bool) -> list[str] | None:
 
 
 def with_text_options(description: Description, task: TaskType) -> Description:
-    """Give the options that hold text their spelling in the file back, so that `stop: 007` is not the number 7."""
+    """Restore the file's own spelling of each option that holds text, so that `stop: 007` is not the number 7."""
     origin = description.origin
     options = dict(description.settings.options)
     for name in text_fields(task.cls.Options):

@@ -62,11 +62,8 @@ class ModelTask(CustomTask):
         self._image_steps = self._find_image_steps(plan)
 
         self._min_rows, max_rows = self._row_limits()
-        self._stacks = max_rows != 1 and outputs_follow_the_batch(
-            plan.runtime_options.values(), self.inputs, self.outputs
-        )
-        if max_rows != 1 and not self._stacks:
-            logger.info("%s runs items one by one: its outputs are not known to have the batch axis", self.task)
+        takes_several_rows = max_rows != 1
+        self._stacks_items = takes_several_rows and self._outputs_have_batch_axis(plan)
         batch_size = max(plan.batch_size or DEFAULT_BATCH_SIZE, self._min_rows)
         self.batch_size = min(batch_size, max_rows or batch_size)
         plan.graphs.load()
@@ -77,12 +74,7 @@ class ModelTask(CustomTask):
         By default an image goes through the deployment's `preprocess` steps, and arrays go in as they are.
         """
         if self.takes == "arrays":
-            # JSON cannot tell 3 from 3.0, so whole numbers may stand for floats.
-            floats = {info.name: info.dtype for info in self.inputs if dtype_kind(info.dtype) == "float"}
-            return {
-                name: array.astype(floats[name]) if name in floats and array.dtype.kind in "iu" else array
-                for name, array in item.items()
-            }
+            return self._with_integers_as_floats(item)
         if self._image_steps is None or self._has_own_preprocess:
             raise NotImplementedError("a task's own `preprocess` must make the model's inputs itself")
         pixels, _ = self._image_steps(item)
@@ -117,6 +109,15 @@ class ModelTask(CustomTask):
                 for item_outputs, item in zip(outputs, prepared, strict=True):
                     yield _attempt(self._finish, item_outputs, item)
 
+    def _with_integers_as_floats(self, arrays: Tensors) -> Tensors:
+        """Convert the integer arrays that are given for float inputs, since JSON cannot tell 3 from 3.0."""
+        converted = dict(arrays)
+        for info in self.inputs:
+            array = arrays.get(info.name)
+            if array is not None and array.dtype.kind in "iu" and dtype_kind(info.dtype) == "float":
+                converted[info.name] = array.astype(info.dtype)
+        return converted
+
     def _prepare(self, item: Any) -> _Prepared:
         name = f"{type(self).__name__}.preprocess"
         transformed = item
@@ -128,7 +129,7 @@ class ModelTask(CustomTask):
             if not isinstance(feed, Mapping):
                 names = ", ".join(info.name for info in self.inputs)
                 raise UserCodeError(f"{name} must return a dict with the arrays {names}, got {type(feed).__name__}")
-            # They wait for the rest of the batch, and user code may fill one buffer again for each item.
+            # The arrays are copied, because user code may reuse one buffer for the next item of the batch.
             return _Prepared(item, {input_name: np.array(value) for input_name, value in feed.items()})
 
     def _finish(self, outputs: Tensors, prepared: _Prepared) -> Any:
@@ -143,11 +144,12 @@ class ModelTask(CustomTask):
         """Return each item's outputs. A model with a fixed batch size gets the last item again as padding."""
         feeds = [prepared.feed for prepared in group]
         padded = feeds + [feeds[-1]] * (self._min_rows - len(feeds))
-        if self._stacks and len(padded) > 1 and row_count(feeds[0]) == 1:
+        if self._stacks_items and len(padded) > 1 and row_count(feeds[0]) == 1:
             outputs = run_stacked(self._run_graph, padded)
             if outputs is not None:
                 return outputs[: len(feeds)]
-            self._stacks = False  # The model's declared shapes were wrong, so nothing says which values are whose.
+            # The model's declared shapes were wrong, so the outputs cannot be split between the items.
+            self._stacks_items = False
         return [self._run_graph(feed) for feed in feeds]
 
     def _run_graph(self, feed: Tensors) -> Tensors:
@@ -182,8 +184,15 @@ class ModelTask(CustomTask):
             )
         return steps
 
+    def _outputs_have_batch_axis(self, plan: Plan) -> bool:
+        """Tell whether a batch's outputs can be split between its items, and log it if they cannot."""
+        if outputs_follow_the_batch(plan.runtime_options.values(), self.inputs, self.outputs):
+            return True
+        logger.info("%s runs items one by one: its outputs are not known to have the batch axis", self.task)
+        return False
+
     def _row_limits(self) -> tuple[int, int | None]:
-        """Return the fewest and the most rows that the model takes in one run. None means that there is no most."""
+        """Return the fewest and the most rows that the model takes in a run. The most is None if it is unlimited."""
         min_rows = 1
         limits = []
         for info in self.inputs:

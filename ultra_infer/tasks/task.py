@@ -110,8 +110,9 @@ class Task(ABC, Generic[Input, Result]):
     def batch_predict(self, items: Iterable[Input], *, errors: str = "raise") -> list[Any]:
         """Return a result for each item. With `errors="return"`, a bad item's error stands in its place."""
         items = self._checked(items, errors)
-        outcomes = Task._predict_all(self, items) if self._overrides_batched_predict() else self._predict_all(items)
-        return self._collect(outcomes, errors)
+        if self._overrides_batched_predict():
+            return self._collect(self._predict_one_by_one(items), errors)
+        return self._collect(self._predict_all(items), errors)
 
     def predict_items(self, items: Sequence[Item]) -> list[Any]:
         """Return the result or the error of each item that a command or the server has read."""
@@ -124,6 +125,10 @@ class Task(ABC, Generic[Input, Result]):
 
     def _predict_all(self, items: Iterable[Input]) -> Generator[Result | Exception]:
         """Yield each item's result or error, in order. A task whose model takes batches overrides this."""
+        return self._predict_one_by_one(items)
+
+    def _predict_one_by_one(self, items: Iterable[Input]) -> Generator[Result | Exception]:
+        """Yield each item's result or error from a call to `predict` of its own."""
         remaining = iter(items)
         while batch := list(itertools.islice(remaining, self.batch_size)):
             yield from self._predict_batch(batch)
@@ -140,7 +145,7 @@ class Task(ABC, Generic[Input, Result]):
                 yield result
 
     def _overrides_batched_predict(self) -> bool:
-        """Tell whether a subclass has replaced the `predict` that its base class's batching stands in for."""
+        """Tell whether a subclass overrides `predict`, but inherits a `_predict_all` that would not call it."""
         for cls in type(self).__mro__:
             if "_predict_all" in vars(cls):
                 return False
@@ -149,7 +154,10 @@ class Task(ABC, Generic[Input, Result]):
         return False
 
     def _guarding_predict(self) -> AbstractContextManager[None]:
-        """Make any exception in a plugin's `predict` fail only its item. A task that was not loaded is left alone."""
+        """Make any exception in a plugin's `predict` fail only its item.
+
+        A task that a program has constructed itself, and not through `load`, raises its exceptions unchanged.
+        """
         is_built_in = type(self).predict.__module__.startswith(f"{__package__}.")
         if is_built_in or self._reload is None:
             return contextlib.nullcontext()

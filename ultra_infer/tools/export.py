@@ -106,18 +106,17 @@ def _write_folder(deployment: Deployment, folder: Path, cut: _Cut | None, inheri
     for name, use in deployment.uses.items():
         use_folder = f"uses/{stems.stem_for(name)}"
         graph_files += _write_folder(use, folder / use_folder, cut, passed_on)
-        values.setdefault("uses", {})[name] = (
-            f"{use_folder}/{FOLDER_FILE}"  # Named as a file, it is trusted with this one.
-        )
+        # Naming the file, and not its folder, makes it as trusted as the pipeline's own file.
+        values.setdefault("uses", {})[name] = f"{use_folder}/{FOLDER_FILE}"
 
     # What the pipeline passes on is not repeated, so that a flag on the pipeline still reaches this deployment.
     values = {key: value for key, value in values.items() if key not in inherited or inherited[key] != value}
-    _keep_defaults_against(inherited, deployment, values)
+    _write_overridden_defaults(inherited, deployment, values)
     write_yaml(folder / FOLDER_FILE, values)
     return graph_files
 
 
-def _keep_defaults_against(inherited: dict[str, Any], deployment: Deployment, values: dict[str, Any]) -> None:
+def _write_overridden_defaults(inherited: dict[str, Any], deployment: Deployment, values: dict[str, Any]) -> None:
     """Write a setting that is usually left out, such as `device: cpu`, where the pipeline passes on another value."""
     own_values = deployment.settings.model_dump(mode="json", include=set(inherited))
     for key, value in own_values.items():
@@ -223,7 +222,7 @@ def _copy_option_file(folder: Path, key: str, source: Path) -> str:
     """Copy the file or folder that an option names, and return its new name. One that does not exist stays as it is."""
     if not source.exists():
         return str(source)
-    stem = _StemNamer().stem_for(key)
+    stem = _safe_stem(key)
     name = f"{stem}{source.suffix}"
     copies = 1
     while name in _RESERVED_NAMES or (folder / name).exists():
@@ -239,6 +238,11 @@ def _copy_option_file(folder: Path, key: str, source: Path) -> str:
     return name
 
 
+def _safe_stem(name: str) -> str:
+    """Return a name in lower case, with only characters that are safe in a file's name."""
+    return re.sub(r"[^a-z0-9_.-]|^\.", "_", name.lower())[:_LONGEST_STEM]
+
+
 class _StemNamer:
     """Gives each role a file name that is safe, and distinct on every file system."""
 
@@ -246,7 +250,7 @@ class _StemNamer:
         self._taken: set[str] = set()
 
     def stem_for(self, name: str) -> str:
-        stem = re.sub(r"[^a-z0-9_.-]|^\.", "_", name.lower())[:_LONGEST_STEM]
+        stem = _safe_stem(name)
         if stem in self._taken:
             stem = f"{stem}-{len(self._taken)}"
         self._taken.add(stem)
