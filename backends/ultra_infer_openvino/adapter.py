@@ -29,6 +29,7 @@ class OpenVinoBackend(ui.Backend):
     formats = (".onnx", ".xml")
     thread_safe = True
     defects = DEFECTS
+    judge_rank = 30  # Its optimiser cannot be switched off, so it is asked last.
 
     @classmethod
     def probe(cls, option: ui.RuntimeOption) -> ui.Probe:

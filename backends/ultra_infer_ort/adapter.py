@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from numpy.typing import NDArray
 
@@ -16,6 +16,7 @@ from ultra_infer_ort.defects import DEFECTS
 from ultra_infer_ort.dtypes import NATIVE
 from ultra_infer_ort.lowering import fuse_attention, lower_graph
 from ultra_infer_ort.session import open_session
+from ultra_infer_ort.settings import OrtSettings
 from ultra_infer_ort.state import InPlaceState
 
 
@@ -28,6 +29,8 @@ class OrtBackend(ui.Backend):
 
     thread_safe = True
     defects = DEFECTS
+    judge_rank = 10
+    judge_settings: ClassVar[Mapping[str, Any]] = {"plain": True}
 
     @classmethod
     def probe(cls, option: ui.RuntimeOption) -> ui.Probe:
@@ -37,7 +40,7 @@ class OrtBackend(ui.Backend):
     @classmethod
     def lower(cls, graph: ui.Graph, option: ui.RuntimeOption) -> ui.Graph:
         """Return the graph in the option's precision, and in operators that the installed engine runs well."""
-        return lower_graph(graph, option.precision)
+        return lower_graph(graph, option.precision, fuse=not option.settings("ort", OrtSettings).plain)
 
     @classmethod
     def quantise(
@@ -56,7 +59,8 @@ class OrtBackend(ui.Backend):
         self._can_bind_buffers = can_bind_buffers(graph, self._inputs, self._outputs)
         self._open_plain_session: Callable[[], Any] | None = partial(open_session, graph, option)
 
-        self._state_spec = ui.StateSpec.from_metadata(graph.metadata) if self._gpu_index is None else None
+        may_fuse = self._gpu_index is None and not option.settings("ort", OrtSettings).plain
+        self._state_spec = ui.StateSpec.from_metadata(graph.metadata) if may_fuse else None
         fused_graph = fuse_attention(graph, self._state_spec) if self._state_spec else None
         if fused_graph:
             # The plain session waits, since it would hold the weights a second time and is seldom used.

@@ -37,11 +37,12 @@ _VALUE, _PAST_KEY, _PAST_VALUE = 2, 4, 5
 _COSINES, _SINES = 1, 2
 
 
-def lower_graph(graph: ui.Graph, precision: str | None) -> ui.Graph:
-    """Return the graph in this precision, with quantised projections fused, in versions that the engine reads."""
+def lower_graph(graph: ui.Graph, precision: str | None, fuse: bool = True) -> ui.Graph:
+    """Return the graph in this precision, in versions that the engine reads. `fuse` fuses quantised projections."""
     if precision in ("fp32", "fp16"):
         graph = convert_floats(graph, precision)
-    graph = _fuse_projections(graph, round_activations=precision in ("int8", "int4"))
+    if fuse:
+        graph = _fuse_projections(graph, round_activations=precision in ("int8", "int4"))
     graph = lower_opset(graph, engine.newest_opset())
     ir_version = engine.newest_ir_version()
     if graph.model.ir_version > ir_version:

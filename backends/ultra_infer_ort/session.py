@@ -49,6 +49,10 @@ def _session_options(option: ui.RuntimeOption) -> Any:
     options.log_severity_level = _LOG_ONLY_FATAL_ERRORS
 
     level = _OPTIMISATION_LEVELS.get(settings.graph_optimization_level, "ORT_ENABLE_ALL")
+    if settings.plain:
+        level = "ORT_DISABLE_ALL"
+        # Repacked weights are a second copy of them, and pay off only over many calls.
+        options.add_session_config_entry("session.disable_prepacking", "1")
     options.graph_optimization_level = getattr(ort.GraphOptimizationLevel, level)
 
     # Given a number of threads, the engine pins none of them, so all stay within the process's CPU affinity.

@@ -16,3 +16,5 @@ class OrtSettings(pydantic.BaseModel):
     """With 1, independent branches of the graph run in parallel."""
     spinning: bool = True
     """Whether threads spin between the operators of one call, rather than sleep."""
+    plain: bool = False
+    """Whether to run the graph node by node as it is written, with no optimiser and none of our fusions."""

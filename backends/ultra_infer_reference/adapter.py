@@ -17,6 +17,8 @@ from ultra_infer_reference.settings import ReferenceSettings
 class ReferenceBackend(ui.Backend):
     """Runs one model node by node, in NumPy."""
 
+    judge_rank = 20
+
     @classmethod
     def probe(cls, option: ui.RuntimeOption) -> ui.Probe:
         """Return the evaluator's version, and what it supports."""

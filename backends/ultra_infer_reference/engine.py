@@ -9,8 +9,8 @@ from ultra_infer_reference.dtypes import DTYPES
 
 
 def probe() -> ui.Probe:
-    """Return the version of `onnx`, and the CPU as the only device. It has no rank, so it runs only when named."""
-    cpu = ui.DeviceSupport(precisions=("fp32", "fp16", "int8", "int4"), dtypes=DTYPES)
+    """Return the version of `onnx`, and the CPU as the only device. It has no rank, and is the last resort."""
+    cpu = ui.DeviceSupport(precisions=("fp32", "fp16", "int8", "int4"), dtypes=DTYPES, last_resort=True)
     return ui.Probe(onnx.__version__, {"cpu": cpu})
 
 

@@ -36,6 +36,8 @@ class DeviceSupport:
     """How many devices of this kind there are."""
     hardware: str = ""
     """The device's product name. Cached choices and compiled programs are not reused on other hardware."""
+    last_resort: bool = False
+    """Whether the backend is slow and runs nearly everything. It then gets the nodes that all ranked ones refuse."""
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,10 @@ class Backend(ABC):
     """The engine's known defects. The runtime checks every node against them before it calls `init`."""
     thread_safe: ClassVar[bool] = False
     """Whether several threads may run the model at once. If not, the runtime lets one call in at a time."""
+    judge_rank: ClassVar[int | None] = None
+    """When to ask this backend, on the CPU, to check another's answer: the lowest first. With None, it never is."""
+    judge_settings: ClassVar[Mapping[str, Any]] = {}
+    """Its `backend_options` as a judge. They should switch off the optimiser, and all lowering that is for speed."""
 
     @abstractmethod
     def init(self, option: RuntimeOption) -> None:

@@ -1,11 +1,12 @@
 """`RuntimeOption`, which says what model to run and how, and the functions that check each of its fields."""
 
+import contextlib
 import copy
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, fields, replace
-from numbers import Integral
+from numbers import Integral, Real
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -29,10 +30,13 @@ MAX_THREADS = 1024
 FASTEST = "fastest"
 """The value of `backend` that has the runtime time the backends and take the fastest."""
 
+VERIFY_FIRST = "first"
+VERIFY_OFF = "off"
+
 _DEVICE_INDEX = re.compile(r"[0-9]{1,4}")
 
-_FIELDS_NOT_COPIED_TO_CACHE_KEY = ("model", "backend", "program_cache", "rebuild", "_parsed")
-"""The model counts by its content, and each caller adds the backend itself. The rest cannot change a result."""
+_FIELDS_NOT_COPIED_TO_CACHE_KEY = ("model", "backend", "fallback", "program_cache", "rebuild", "verify", "_parsed")
+"""The model counts by its content, and each caller adds the backends itself. The rest do not reach an engine."""
 
 Settings = TypeVar("Settings", bound=pydantic.BaseModel)
 
@@ -84,6 +88,10 @@ class RuntimeOption(OptionCalls):
     """Whether compiled programs are cached."""
     rebuild: bool = True
     """Whether what is missing from the cache may be built. If not, a missing entry is an error."""
+    verify: str | float = VERIFY_FIRST
+    """Which answers other backends check: the 'first', also a share of the later ones from 0 to 1, or 'off'."""
+    fallback: Sequence[str] = ()
+    """The backends, in order, that may take the nodes which the chosen backend refuses."""
     _parsed: _ParsedModel | None = field(default=None, init=False, repr=False, compare=False)
 
     def snapshot(self) -> Self:
@@ -102,6 +110,8 @@ class RuntimeOption(OptionCalls):
             shapes={name: ShapeRange.parse(value) for name, value in self.shapes.items()},
             backend_options=parse_backend_options(self.backend_options),
             defects=parse_defects(self.defects),
+            verify=parse_verify(self.verify),
+            fallback=parse_fallback(self.fallback),
         )
 
     @property
@@ -191,6 +201,31 @@ def parse_precision(value: object) -> str:
 def parse_defects(value: object) -> str:
     """Return 'apply' or 'ignore', given it in any letter case."""
     return choose("value for defects", value, ("apply", "ignore"))
+
+
+def parse_verify(value: object) -> str | float:
+    """Return 'first', 'off' or a share from 0 to 1. A share may be given as text, as on a command line."""
+    if isinstance(value, bool):  # YAML reads a bare `off` as False, and `on` as True.
+        return VERIFY_FIRST if value else VERIFY_OFF
+    if isinstance(value, str | Real):
+        text = str(value).strip().lower()
+        if text in (VERIFY_FIRST, VERIFY_OFF):
+            return text
+        with contextlib.suppress(ValueError):
+            if 0 <= float(text) <= 1:
+                return float(text)
+    raise ConfigError(f"verify must be 'first', 'off', or a share of the calls from 0 to 1; got {value!r}")
+
+
+def parse_fallback(value: object) -> tuple[str, ...]:
+    """Return the standard names of the fallback backends, given a list of them or one text with commas between them."""
+    if value is None:
+        return ()
+    entries = [value] if isinstance(value, str) else value
+    if not isinstance(entries, Sequence):
+        raise ConfigError(f"fallback is a list of backends' names, got {value!r}")
+    names = [name for entry in entries for name in str(entry).split(",") if name.strip()]
+    return tuple(dict.fromkeys(discovery.canonical(name) for name in names))
 
 
 def parse_device(value: object) -> str:
