@@ -20,7 +20,7 @@ from ultra_infer.conformance.contract.backend_under_test import BackendUnderTest
 from ultra_infer.conformance.contract.registry import CASES, ContractCase
 from ultra_infer.conformance.isolated_process import CASE_TIMEOUTS, CrashError, IsolatedProcess
 from ultra_infer.conformance.results import Result, as_one_line
-from ultra_infer.contract.option import FASTEST, RuntimeOption
+from ultra_infer.contract.option import FASTEST, VERIFY_OFF, RuntimeOption
 from ultra_infer.runtime.selection import candidates
 
 
@@ -62,8 +62,8 @@ def contract_tests(backend: str, **settings: Any) -> Callable[[str], None]:
 
 
 def _validate_option(option: RuntimeOption) -> RuntimeOption:
-    """Return a copy of the option without its model. Raise unless it names one backend that can run here."""
-    option = dataclasses.replace(option, model=None).snapshot()
+    """Return the option without its model, and with verifying off. Raise unless it names one backend that runs here."""
+    option = dataclasses.replace(option, model=None, verify=VERIFY_OFF).snapshot()
     if option.backend in (None, FASTEST):
         raise ConfigError("the contract judges one backend. Name it.")
     candidates(option)  # This raises if the engine is missing, which is one error and not one for each case.

@@ -13,7 +13,7 @@ from ultra_infer.conformance.isolated_process import CASE_TIMEOUTS, CrashError, 
 from ultra_infer.conformance.operators.cases import OperatorCase, select_cases
 from ultra_infer.conformance.operators.verdict import run_case
 from ultra_infer.conformance.results import Result
-from ultra_infer.contract.option import RuntimeOption
+from ultra_infer.contract.option import VERIFY_OFF, RuntimeOption
 from ultra_infer.runtime.selection import candidates
 
 _MAX_PROCESSES = 8
@@ -27,7 +27,7 @@ def run_operators(option: RuntimeOption, pattern: str | None = None) -> list[Res
 
     The option's model is not used. `pattern` is an operator, or a part of the cases' names that may have wildcards.
     """
-    option = dataclasses.replace(option, model=None).snapshot()
+    option = dataclasses.replace(option, model=None, verify=VERIFY_OFF).snapshot()
     candidates(option)  # This raises if the engine is missing, which is one error and not two thousand refusals.
     cases = select_cases(pattern)
     return _run_in_parallel(cases, dataclasses.replace(option, threads=option.threads or 1))
