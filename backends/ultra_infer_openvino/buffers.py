@@ -16,10 +16,8 @@ from ultra_infer_openvino import engine
 from ultra_infer_openvino.dtypes import AS_BYTES
 from ultra_infer_openvino.integer_checks import IntegerCheck, apply_checks
 
-# The engine's functions take these flags by position, which is quicker than by name.
 _SHARE_MEMORY = True
-_COPY_MEMORY = False
-_DECODE_TEXT = True
+"""The engine's `Tensor` takes this flag by position, which is quicker than by name."""
 
 
 class RequestPool:
@@ -43,13 +41,12 @@ class RequestPool:
         self._passes_raw_bytes = any(info.dtype.name in AS_BYTES for info in (*inputs, *outputs))
         self._idle_requests = [compiled_model.create_infer_request()]
         self._new_tensor = engine.module().Tensor
-        self._infer = engine.native_infer()
 
     def run(self, inputs: Mapping[str, NDArray[Any]]) -> list[NDArray[Any]]:
         """Return the model's outputs. They are copies, since a request reuses its own memory on the next call."""
         tensors = self._input_tensors(inputs)
         request = self._take_request()
-        outputs = list(self._infer(request, tensors, _COPY_MEMORY, _DECODE_TEXT).values())
+        outputs = list(run_request(request, tensors, share_outputs=False).values())
         # The engine returns a dict, in which two outputs that are the same tensor share one key.
         if self._passes_raw_bytes or len(outputs) != len(self._outputs):
             outputs = [np.array(self._output_array(request, port)) for port in range(len(self._outputs))]
@@ -69,7 +66,7 @@ class RequestPool:
                 displaced_tensors[port] = request.get_output_tensor(port)
                 request.set_output_tensor(port, self._new_tensor(buffer.array, _SHARE_MEMORY))
 
-        self._infer(request, tensors, _SHARE_MEMORY, _DECODE_TEXT)
+        run_request(request, tensors, share_outputs=True)
 
         for port, buffer in buffers.items():
             if port in displaced_tensors:  # The next call must not write to this caller's memory.
@@ -113,6 +110,16 @@ class RequestPool:
         if dtype.name in AS_BYTES:
             return unpack(tensor.data.tobytes(), dtype, list(tensor.shape))
         return tensor.data  # type: ignore[no-any-return]
+
+
+def run_request(request: Any, tensors: Mapping[int, Any], share_outputs: bool) -> Any:
+    """Run an infer request on the tensors, which go by port, and return the engine's mapping of outputs.
+
+    The tensors are set one by one, because `infer` takes longer to sort through a dict than a small model takes to run.
+    """
+    for port, tensor in tensors.items():
+        request.set_input_tensor(port, tensor)
+    return request.infer(share_outputs=share_outputs)
 
 
 def input_ports(compiled_model: Any, names: Sequence[str]) -> dict[str, int]:

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import os
+import sys
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +12,8 @@ from ultra_infer_openvino.dtypes import DTYPES, PRECISIONS
 
 _RANK_BY_DEVICE_KIND = {"cpu": 20, "gpu": 30, "npu": 20}
 """Automatic selection tries the backend with the lowest rank first."""
+
+_TELEMETRY_PACKAGE = "openvino_telemetry"
 
 _FORKED_MESSAGE = (
     "this process was forked from one that had used OpenVINO, which then hangs. "
@@ -29,19 +32,20 @@ class _ThreadPoolStatus:
 _thread_pools = _ThreadPoolStatus()
 
 
+@functools.cache
 def module() -> Any:
-    """Return the `openvino` module. It is imported only here, so that this package imports without it."""
-    import openvino
+    """Return the `openvino` module. It is imported only here, so that this package imports without it.
 
-    return openvino
-
-
-def native_infer() -> Any:
-    """Return the function `infer(request, tensors, share_outputs, decode_strings)`.
-
-    It is the method under `InferRequest.infer`, whose Python dispatch takes longer than a small model does.
+    Importing it reports an event to its makers, through an optional package. While that package is hidden, OpenVINO
+    takes its own stand-in, which sends nothing and writes no file. No environment variable has to change for that.
     """
-    return module()._pyopenvino.InferRequest.infer
+    is_hidden = sys.modules.setdefault(_TELEMETRY_PACKAGE, None) is None  # type: ignore[arg-type]
+    try:
+        import openvino
+    finally:
+        if is_hidden:
+            sys.modules.pop(_TELEMETRY_PACKAGE, None)
+    return openvino
 
 
 def core() -> Any:

@@ -4,6 +4,7 @@ In that form the KV cache is not passed in and out, but kept in variables inside
 stages: `find_fusable_decoder` works on the ONNX graph, and `make_stateful` on the OpenVINO model that is read from it.
 """
 
+import logging
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +14,8 @@ import onnx
 import ultra_infer as ui
 from ultra_infer.graph import cached_attention, nodes_of, pruned
 from ultra_infer_openvino import engine
+
+logger = logging.getLogger("ultra_infer.backends.openvino")
 
 BEAM_INDEX = "beam_index"
 """The name of a stateful model's last input. For each row of the batch, it says which row of the cache that extends."""
@@ -47,6 +50,7 @@ def find_fusable_decoder(graph: ui.Graph) -> FusableDecoder | None:
     key_position_names = {attention.key_positions for attention in layers}
     covers_all_state = 2 * len(layers) == len(spec.tensors)  # A layer has two state tensors: its keys and its values.
     if not covers_all_state or len(key_position_names) != 1:
+        _log_unfused_attention(graph, spec)
         return None
 
     key_positions = key_position_names.pop()
@@ -56,6 +60,19 @@ def find_fusable_decoder(graph: ui.Graph) -> FusableDecoder | None:
     new_input = onnx.helper.make_tensor_value_info(key_positions, onnx.TensorProto.INT64, ["batch", "total"])
     model.graph.input.append(new_input)
     return FusableDecoder(pruned(graph.with_model(model)), spec, key_positions)
+
+
+def _log_unfused_attention(graph: ui.Graph, spec: ui.StateSpec) -> None:
+    """Say that a decoder's attention will not be fused. A model whose state is not a KV cache has nothing to lose."""
+    attention_nodes = [node for node in nodes_of(graph) if node.op_type == "Attention"]
+    if not attention_nodes:
+        return
+    unknown_nodes = [node for node in attention_nodes if cached_attention(node, spec) is None]
+    if unknown_nodes:
+        reason = f"the node {unknown_nodes[0]} is not causal rotary attention with the default scale and no soft cap"
+    else:
+        reason = "its layers differ in their positions, or it has other state beside its KV cache"
+    logger.warning("openvino does not fuse this decoder's attention, so each step copies the KV cache: %s", reason)
 
 
 def make_stateful(model: Any, spec: ui.StateSpec) -> Any:

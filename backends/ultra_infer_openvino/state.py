@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ultra_infer_openvino import engine
-from ultra_infer_openvino.buffers import input_ports
+from ultra_infer_openvino.buffers import input_ports, run_request
 from ultra_infer_openvino.integer_checks import IntegerCheck, apply_checks
 from ultra_infer_openvino.lowering import BEAM_INDEX, FusableDecoder
 
@@ -21,10 +21,6 @@ _HIDDEN_POSITION = 2**30
 
 _MAX_HIDDEN_KEYS = 256
 """Each hidden key costs time at every step, while copying the variables costs as much as several steps."""
-
-# The engine's `infer` takes these flags by position.
-_SHARE_OUTPUTS = True
-_DECODE_TEXT = True
 
 
 class _SlotBatch:
@@ -79,7 +75,6 @@ class VariableState:
         self._lengths = [0] * slots
         self._batch_of_slot: dict[int, _SlotBatch] = {}
         self._new_tensor = engine.module().Tensor
-        self._infer = engine.native_infer()
 
     def step(
         self, inputs: Mapping[str, NDArray[Any]], slots: Sequence[int], fetch: Sequence[str]
@@ -138,7 +133,7 @@ class VariableState:
         tensors = {port: self._new_tensor(feed[name]) for name, port in self._input_ports.items()}
 
         batch.interrupted_rows = rows  # This stays set if the call raises.
-        self._infer(batch.request, tensors, _SHARE_OUTPUTS, _DECODE_TEXT)
+        run_request(batch.request, tensors, share_outputs=True)
         batch.slots, batch.key_positions, batch.interrupted_rows = slots_by_row, key_positions, None
 
         to_slot_order = [slots_by_row.index(slot) for slot in slots]

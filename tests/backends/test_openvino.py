@@ -1,3 +1,4 @@
+import os
 import sys
 
 import numpy as np
@@ -133,3 +134,37 @@ def test_a_failed_step_of_a_decoder_raises_and_leaves_its_kv_cache_as_it_was(dec
             step(state, [8], index=10**6)
         assert state.length(0) == 3
         np.testing.assert_allclose(step(state, [9]), step(undisturbed, [5, 6, 7, 9]), atol=2e-3)
+
+
+@pytest.mark.parametrize(("name", "value"), [("scale", 0.5), ("softcap", 30.0)])
+def test_a_decoder_whose_attention_is_not_fused_says_so(decoder_that_can_fail, name, value, caplog):
+    model = onnx.load(decoder_that_can_fail, load_external_data=False)
+    attention = next(node for node in model.graph.node if node.op_type == "Attention")
+    attention.attribute.append(onnx.helper.make_attribute(name, value))
+    path = decoder_that_can_fail.with_name(f"{name}.onnx")
+    path.write_bytes(model.SerializeToString())
+    with support.runtime(path, "openvino", verify="off"):
+        assert (
+            f"does not fuse this decoder's attention, so each step copies the KV cache: the node {attention.name!r}"
+            in caplog.text
+        )
+
+
+def test_loading_leaves_the_environment_alone_and_sends_no_telemetry(loopback_only, tmp_path):
+    script = """
+import os, sys, warnings
+for name in ("OPENVINO_TELEMETRY_OPTOUT", "CI"):
+    os.environ.pop(name, None)
+import support
+before = dict(os.environ), list(warnings.filters)
+import ultra_infer_openvino
+ultra_infer_openvino.engine.module()
+assert (dict(os.environ), warnings.filters) == before
+support.runtime(support.DOUBLE, "openvino", verify="off").close()
+assert "openvino_telemetry" not in sys.modules
+"""
+    (home := tmp_path / "home").mkdir()
+    path = os.pathsep.join([loopback_only["PYTHONPATH"], str(support.ROOT / "tests"), *sys.path])
+    done = support.python("-c", script, env=loopback_only | {"PYTHONPATH": path, "HOME": home})
+    assert done.returncode == 0, done.stderr
+    assert not (home / "intel").exists()
