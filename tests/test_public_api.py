@@ -23,7 +23,7 @@ NAMES = {
         Projection RMSNorm RopeParameters Rotary activate attend
         DECODER DECODER_OPSET FIRST_LOGIT IMAGE_ROWS VISION WEIGHT_PRECISIONS""",
     tasks: "Benchmark Body Conventions Item ItemReader Measurement Metric ModelSettings Plan Switch Tuning",
-    conformance: "Result contract_tests family_tests run_contract run_operators",
+    conformance: "Result contract_tests family_tests run_contract run_operators run_random",
     debug: "Diff Divergence Layer Trace TracedTensor diff diff_traces trace",
 }
 

@@ -12,6 +12,7 @@ from ultra_infer.conformance.results import FAILURES, PASSES, Result
 OUTCOMES = {
     "contract": ("passed", "unsupported", "failed"),
     "operators": ("right", "warned", "refused", "wrong", "crashed"),
+    "random": ("right", "warned", "refused", "wrong", "crashed", "undecided"),
 }
 """The outcomes that each suite can have, in the order in which they are reported."""
 

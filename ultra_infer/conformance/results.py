@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 PASSES = ("passed", "right")
 FAILURES = ("failed", "wrong", "crashed")
-"""An outcome in neither tuple (unsupported, warned or refused) is a limit that the backend has declared."""
+"""An outcome in neither tuple is a limit that the backend has declared, or a random graph that is undecided."""
 
 
 @dataclass(frozen=True)
@@ -14,13 +14,14 @@ class Result:
     case: str
     """The case's name."""
     outcome: str
-    """For the contract: passed, unsupported or failed. For an operator: right, warned, refused, wrong or crashed."""
+    """For the contract: passed, unsupported or failed. For an operator: right, warned, refused, wrong or crashed.
+    A random graph has those of an operator, or is undecided."""
     detail: str = ""
     """Why the case did not pass, in one line."""
     seconds: float = 0.0
     """How long the case took."""
     group: str = ""
-    """The part of the contract that the case belongs to, or the operator that it tests."""
+    """The part of the contract that the case belongs to, the operator that it tests, or a random graph's seed."""
     backend: str = ""
     """The backend that ran the case."""
 

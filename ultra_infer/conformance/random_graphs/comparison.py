@@ -58,4 +58,5 @@ def _array_difference(actual: Array, expected: Array, precision: str | None, spr
     if not mismatches.size:
         return ""
     first = mismatches[0]
-    return f"differs in {mismatches.size} of {actual.size} values, first with {actual.flat[first]} for {expected.flat[first]}"
+    example = f"first with {actual.flat[first]} for {expected.flat[first]}"
+    return f"differs in {mismatches.size} of {actual.size} values, {example}"

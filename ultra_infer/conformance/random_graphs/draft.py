@@ -368,7 +368,7 @@ class Draft:
 
     def _declare_input(self, tensor: Operand) -> onnx.ValueInfoProto:
         """Declare an input. In a dynamic graph, a length that does not change may be left open too."""
-        is_list_of_settings = tensor.rank == 1 and np.array_equal(*tensor.arrays)
+        is_list_of_settings = tensor.rank == 1 and np.array_equal(tensor.arrays[0], tensor.arrays[1])
         share_left_open = self.pick(0, 0.3, 1) if self._is_dynamic and not is_list_of_settings else 0
         dimensions: list[int | str | None] = []
         for size in tensor.shape:
