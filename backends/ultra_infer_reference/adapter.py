@@ -1,4 +1,4 @@
-"""`ReferenceBackend` implements the backend contract on ONNX's own evaluator."""
+"""`ReferenceBackend` implements the backend contract on an evaluator written in NumPy."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -33,6 +33,8 @@ class ReferenceBackend(ui.Backend):
 
     def init(self, option: ui.RuntimeOption) -> None:
         """Make an evaluator for the option's graph."""
+        from ultra_infer_reference.evaluator import Evaluator  # Probing the backend need not import its operators.
+
         option.settings("reference", ReferenceSettings)  # This refuses any key.
         graph = option.graph()
         self._inputs = graph.inputs
@@ -42,15 +44,15 @@ class ReferenceBackend(ui.Backend):
         self._external_weights = {
             tensor.name: graph.array(tensor) for tensor in graph.model.graph.initializer if is_external(tensor)
         }
-        self._evaluator = engine.new_evaluator(_without_external_weights(graph))
+        self._evaluator: Evaluator | None = Evaluator.for_model(_without_external_weights(graph))
         self._thread_pools = threadpoolctl.ThreadpoolController()
 
     def infer(self, inputs: Mapping[str, NDArray[Any]]) -> list[NDArray[Any]]:
         """Run the model, and return new arrays in the order of its outputs."""
-        # Both sides are copied: an operator may write to an input, or return a view of an input or a weight.
-        input_copies = {name: array.copy() for name, array in inputs.items()}
+        assert self._evaluator is not None
         with self._thread_pools.limit(limits=self._threads), np.errstate(all="ignore"):
-            results = self._evaluator.run(None, self._external_weights | input_copies)
+            results = self._evaluator.run({**self._external_weights, **inputs})
+        # A result may be a view of an input or a weight, so it is copied.
         return [np.array(result, info.dtype, order="C") for result, info in zip(results, self._outputs, strict=True)]
 
     def get_input_infos(self) -> list[ui.TensorInfo]:

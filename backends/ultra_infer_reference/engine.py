@@ -1,7 +1,9 @@
-"""This module imports ONNX's reference evaluator, and says what it supports."""
+"""This module says what the backend supports, and loads from `onnx.reference` the operators that it lacks."""
 
+from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
 import onnx
 
 import ultra_infer as ui
@@ -14,8 +16,19 @@ def probe() -> ui.Probe:
     return ui.Probe(onnx.__version__, {"cpu": cpu})
 
 
-def new_evaluator(model: onnx.ModelProto) -> Any:
-    """Return a `ReferenceEvaluator` for the model. Its module is imported on first use."""
+def load_node(node: onnx.NodeProto, opsets: Mapping[str, int]) -> Callable[..., tuple[Any, ...]]:
+    """Return a function that computes one node with `onnx.reference`, which is imported on first use.
+
+    This raises if it does not have the node's operator.
+    """
     from onnx.reference import ReferenceEvaluator
 
-    return ReferenceEvaluator(model)
+    input_names, output_names = list(node.input), list(node.output)
+    evaluator = ReferenceEvaluator(onnx.GraphProto(node=[node]), opsets=dict(opsets))
+
+    def compute(*inputs: Any) -> tuple[Any, ...]:
+        # Some of its operators write to their inputs.
+        copies = [value.copy() if isinstance(value, np.ndarray) else value for value in inputs]
+        return tuple(evaluator.run(output_names, dict(zip(input_names, copies, strict=True))))
+
+    return compute

@@ -1,0 +1,19 @@
+"""These modules compute ONNX's operators in NumPy, one family to a module, from the text of the specification.
+
+An operator is a plain function. It takes the node's inputs by position, with None for an absent one, and its
+attributes by keyword. It returns an array, or a tuple for several outputs. It never writes to an input.
+"""
+
+from ultra_infer_reference.operators import (  # noqa: F401 - Importing a family registers its operators.
+    activations,
+    control_flow,
+    convolution,
+    normalisation,
+    pooling,
+    recurrent,
+    regions,
+    shapes,
+)
+from ultra_infer_reference.operators.registry import find_operator
+
+__all__ = ["find_operator"]

@@ -1,0 +1,93 @@
+"""Convolutions, computed as matrix products."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ultra_infer_reference.operators.arrays import Array, along_axis, at_least_single
+from ultra_infer_reference.operators.registry import operator
+from ultra_infer_reference.operators.windows import WindowAxis, split_padding, trailing, window_axes, window_elements
+
+
+@operator("Conv")
+def conv(
+    x: Array, weights: Array, bias: Array | None = None, *, group: int, kernel_shape: Sequence[int] = (), **window: Any
+) -> Array:
+    if x.shape[1] != weights.shape[1] * group:
+        raise ValueError(f"the input has {x.shape[1]} channels, but the weights take {weights.shape[1] * group}")
+    axes = window_axes(x.shape[2:], weights.shape[2:], **window)
+    output_shape = [axis.steps for axis in axes]
+    filter_size = math.prod(weights.shape[1:])
+    filters = at_least_single(weights).reshape(group, len(weights) // group, filter_size)
+
+    result = np.empty((len(x), len(weights), *output_shape), filters.dtype)
+    for index, image in enumerate(at_least_single(x)):
+        # One image at a time, since its patches take as many times its memory as the kernel has elements.
+        patches = np.stack(list(window_elements(image, axes)), axis=1)
+        columns = patches.reshape(group, filter_size, math.prod(output_shape))
+        result[index] = (filters @ columns).reshape(result.shape[1:])
+    return _with_bias(result, bias).astype(x.dtype, copy=False)
+
+
+@operator("ConvTranspose")
+def conv_transpose(
+    x: Array, weights: Array, bias: Array | None = None, *, group: int, kernel_shape: Sequence[int] = (), **window: Any
+) -> Array:
+    """Each input element adds a scaled copy of the kernel to a canvas, from which the padding is then cut."""
+    if x.shape[1] != len(weights):
+        raise ValueError(f"the input has {x.shape[1]} channels, but the weights take {len(weights)}")
+    axes = _transposed_axes(x.shape[2:], weights.shape[2:], **window)
+    batch, channels = len(x), weights.shape[1] * group
+    columns = at_least_single(x).reshape(batch, group, len(weights) // group, math.prod(x.shape[2:]))
+    filters = at_least_single(weights).reshape(group, len(weights) // group, *weights.shape[1:])
+
+    canvas = np.zeros(
+        (batch, channels, *(axis.pad_before + axis.length + axis.pad_after for axis in axes)), columns.dtype
+    )
+    for element in itertools.product(*map(range, weights.shape[2:])):
+        contribution = np.ascontiguousarray(trailing(filters, element).swapaxes(1, 2)) @ columns
+        place = trailing(canvas, [axis.slice_for(index) for axis, index in zip(axes, element, strict=True)])
+        place += contribution.reshape(batch, channels, *x.shape[2:])
+
+    result = trailing(canvas, [slice(axis.pad_before, axis.pad_before + axis.length) for axis in axes])
+    return _with_bias(result, bias).astype(x.dtype, copy=False)
+
+
+def _transposed_axes(
+    lengths: Sequence[int],
+    kernel_shape: Sequence[int],
+    *,
+    auto_pad: str,
+    pads: Sequence[int] = (),
+    strides: Sequence[int] = (),
+    dilations: Sequence[int] = (),
+    output_padding: Sequence[int] = (),
+    output_shape: Sequence[int] = (),
+) -> list[WindowAxis]:
+    """Return the axes of the convolution that this one transposes: their `length` is that of our output."""
+    rank = len(lengths)
+    axes = []
+    for index, (steps, kernel) in enumerate(zip(lengths, kernel_shape, strict=True)):
+        stride = strides[index] if strides else 1
+        dilation = dilations[index] if dilations else 1
+        unpadded = stride * (steps - 1) + (kernel - 1) * dilation + 1 + (output_padding[index] if output_padding else 0)
+        if output_shape or auto_pad.startswith("SAME"):
+            length = output_shape[index - rank] if output_shape else steps * stride
+            # An output that is longer than the kernels reach is filled at its end.
+            before, after = split_padding(max(0, unpadded - length), auto_pad)
+        else:
+            before, after = (pads[index], pads[rank + index]) if pads and auto_pad != "VALID" else (0, 0)
+            length = unpadded - before - after
+        if length < 0:
+            raise ValueError(f"the pads are larger than the {unpadded} elements of the output")
+        axes.append(WindowAxis(length, kernel, stride, dilation, before, after, steps))
+    return axes
+
+
+def _with_bias(result: Array, bias: Array | None) -> Array:
+    if bias is None:
+        return result
+    return np.asarray(result + along_axis(at_least_single(bias), 1, result.ndim))
