@@ -6,12 +6,21 @@ attributes by keyword. It returns an array, or a tuple for several outputs. It n
 
 from ultra_infer_reference.operators import (  # noqa: F401 - Importing a family registers its operators.
     activations,
+    arithmetic,
     control_flow,
+    conversion,
     convolution,
+    indexing,
+    matrices,
     normalisation,
     pooling,
+    quantisation,
     recurrent,
+    reductions,
     regions,
+    resizing,
+    sampling,
+    sequences,
     shapes,
 )
 from ultra_infer_reference.operators.registry import find_operator

@@ -1,11 +1,12 @@
 """The operators of detectors that work on boxes."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from ultra_infer_reference.operators.arrays import Array, as_double, at_least_single
+from ultra_infer_reference.operators.arrays import Array, as_double, at_least_single, integers
 from ultra_infer_reference.operators.registry import operator
 
 
@@ -66,3 +67,69 @@ def _neighbours(points: Array, length: int) -> list[tuple[Array, Array]]:
     below = np.floor(clipped).astype(np.int64)
     fraction = clipped - below
     return [(below, (1 - fraction) * is_near), (np.minimum(below + 1, length - 1), fraction * is_near)]
+
+
+@operator("MaxRoiPool")
+def max_roi_pool(x: Array, boxes: Array, *, pooled_shape: Sequence[int], spatial_scale: float) -> Array:
+    """As in Fast R-CNN, corners are rounded to whole pixels, and a bin outside the image is zero."""
+    result = np.zeros((len(boxes), x.shape[1], *pooled_shape), x.dtype)
+    for index, box in enumerate(at_least_single(boxes)):
+        corners = box[1:] * spatial_scale
+        left, top, right, bottom = integers(np.trunc(corners + np.copysign(0.5, corners)))
+        for row, rows in enumerate(_bins(top, bottom, pooled_shape[0])):
+            for column, columns in enumerate(_bins(left, right, pooled_shape[1])):
+                pixels = x[int(box[0]), :, rows, columns]
+                if pixels.size:
+                    result[index, :, row, column] = pixels.max(axis=(1, 2))
+    return result
+
+
+def _bins(first: int, last: int, count: int) -> list[slice]:
+    """Return the slices that divide the pixels from `first` to `last`. Neighbours share a pixel that is cut."""
+    size = max(last - first + 1, 1)
+    edges = [(index * size // count, -(-(index + 1) * size // count)) for index in range(count)]
+    return [slice(max(first + start, 0), max(first + end, 0)) for start, end in edges]
+
+
+@operator("NonMaxSuppression")
+def non_max_suppression(
+    boxes: Array,
+    scores: Array,
+    max_per_class: Array | None = None,
+    iou_threshold: Array | None = None,
+    score_threshold: Array | None = None,
+    *,
+    center_point_box: int,
+) -> Array:
+    """Of equal scores, the earlier box comes first. A box must score above the threshold, as in ONNX's tests."""
+    if center_point_box:
+        first, second = boxes[..., :2] - boxes[..., 2:] / 2, boxes[..., :2] + boxes[..., 2:] / 2
+    else:
+        first, second = np.minimum(boxes[..., :2], boxes[..., 2:]), np.maximum(boxes[..., :2], boxes[..., 2:])
+    limit, most_overlap = _scalar(max_per_class, 0), _scalar(iou_threshold, 0)
+    least_score = _scalar(score_threshold, None)
+
+    selected = []
+    for image, label in np.ndindex(scores.shape[:2]):
+        candidates = np.argsort(-scores[image, label], kind="stable")
+        if least_score is not None:
+            candidates = candidates[scores[image, label, candidates] > least_score]
+        for _ in range(min(limit, len(candidates))):
+            best, others = candidates[0], candidates[1:]
+            selected.append((image, label, best))
+            candidates = others[~(_overlaps(first[image], second[image], best, others) > most_overlap)]
+            if not candidates.size:
+                break
+    return np.array(selected, np.int64).reshape(len(selected), 3)
+
+
+def _scalar(value: Array | None, default: Any) -> Any:
+    return default if value is None or value.size == 0 else value.flat[0]
+
+
+def _overlaps(low: Array, high: Array, box: int, others: Array) -> Any:
+    """Return the intersection over union of one box with each of the others, from their low and high corners."""
+    sides = np.minimum(high[box], high[others]) - np.maximum(low[box], low[others])
+    intersection = np.maximum(sides, 0).prod(-1)
+    union = (high[box] - low[box]).prod() + (high[others] - low[others]).prod(-1) - intersection
+    return intersection / union
