@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 import onnx
 
+from ultra_infer.base.bisection import shortest_failure
 from ultra_infer.base.errors import UltraInferError
 from ultra_infer.debug.error_metric import ErrorMetric
 from ultra_infer.debug.records import Trace
@@ -17,12 +18,9 @@ from ultra_infer.debug.traceable_graph import NodeOutput, TraceableGraph, split_
 from ultra_infer.graph.cutting import reads, with_renamed_inputs
 from ultra_infer.ir.graph import Graph
 from ultra_infer.ir.node import Node
-from ultra_infer.ir.tensor import Array, TensorInfo, dtype_kind
+from ultra_infer.ir.tensor import Array, TensorInfo, looks_like_shape
 
 logger = logging.getLogger(__name__)
-
-_LARGEST_SHAPE_TENSOR = 64
-"""An integer tensor with at most this many values is taken to hold a shape."""
 
 
 @dataclass(frozen=True)
@@ -100,30 +98,7 @@ class FaultIsolator:
     def find_smallest_failing_part(self, wrong_tensor: NodeOutput) -> FailingPart | None:
         """Return the shortest run of nodes that ends at this tensor and computes it wrongly, or None if none does."""
         end = wrong_tensor.position
-        passing_start = end + 1
-
-        # Double the length of the part until it fails.
-        length = 1
-        while True:
-            failing_start = max(end + 1 - length, 0)
-            part = self._try_part(failing_start, end, wrong_tensor)
-            if part is not None:
-                break
-            if failing_start == 0:
-                return None
-            passing_start = failing_start
-            length *= 2
-
-        # Bisect between the start that fails and the later one that passes.
-        while passing_start - failing_start > 1:
-            middle = (failing_start + passing_start) // 2
-            smaller_part = self._try_part(middle, end, wrong_tensor)
-            if smaller_part is None:
-                passing_start = middle
-            else:
-                failing_start = middle
-                part = smaller_part
-        return part
+        return shortest_failure(end + 1, lambda length: self._try_part(end + 1 - length, end, wrong_tensor))
 
     def _try_part(self, start: int, end: int, only_output: NodeOutput | None = None) -> FailingPart | None:
         """Run the nodes from `start` to `end` on trusted inputs, and return them as a part if an output is wrong.
@@ -149,7 +124,7 @@ class FaultIsolator:
                     available = self._suspect.inputs | values
                     inputs = {info.name: available[info.name] for info in graph.inputs}
                     return FailingPart(graph, inputs, tensor, errors[tensor.name])
-            if not any(_looks_like_shape(array) for array in values.values()):
+            if not any(looks_like_shape(array) for array in values.values()):
                 break
         return None
 
@@ -187,7 +162,7 @@ class FaultIsolator:
         constants = {}
         inputs = []
         for name, array in values.items():
-            if constant_shapes and _looks_like_shape(array):
+            if constant_shapes and looks_like_shape(array):
                 constants[name] = array
             else:
                 inputs.append(TensorInfo(name, array.shape, array.dtype))
@@ -202,7 +177,3 @@ class FaultIsolator:
 
 def _read_by(nodes: Sequence[Node]) -> set[str]:
     return {name for node in nodes for name in reads(node.proto)}
-
-
-def _looks_like_shape(array: Array) -> bool:
-    return dtype_kind(array.dtype) == "integer" and 0 < array.size <= _LARGEST_SHAPE_TENSOR and array.ndim <= 1

@@ -13,7 +13,7 @@ import numpy as np
 import onnx
 
 from ultra_infer.base.errors import AccuracyWarning, ConfigError, UnsupportedError
-from ultra_infer.contract.option import RuntimeOption
+from ultra_infer.contract.option import VERIFY_OFF, RuntimeOption
 from ultra_infer.graph import inline_functions
 from ultra_infer.graph.cutting import cut
 from ultra_infer.ir.graph import Graph
@@ -50,7 +50,8 @@ class TraceableGraph:
     """
 
     def __init__(self, option: RuntimeOption, inputs: Mapping[str, Any]) -> None:
-        option = option.snapshot()
+        # A repair would hide the very fault that is being looked for.
+        option = dataclasses.replace(option.snapshot(), verify=VERIFY_OFF)
         if option.model_format != ".onnx":
             raise UnsupportedError(f"only an ONNX model can be looked into, and {option.model!s} is not one")
         self.graph = inline_functions(option.graph())
@@ -59,7 +60,7 @@ class TraceableGraph:
         self.digest = option.graph().digest
 
         with Runtime(option, trial=self.inputs) as runtime:
-            self.option = dataclasses.replace(option, model=None, backend=runtime.backend_name)
+            self.option = dataclasses.replace(runtime.loaded_backend.layout.pin(option), model=None)
             self.precision = runtime.precision
         self.backend = candidate(str(self.option.backend), self.option)
 

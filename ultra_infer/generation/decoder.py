@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ultra_infer.base.errors import AccuracyWarning, InferenceError, UnsupportedError
-from ultra_infer.contract.option import RuntimeOption
+from ultra_infer.contract.option import VERIFY_OFF, RuntimeOption
 from ultra_infer.generation.decoder_signature import LOGITS, DecoderSignature
 from ultra_infer.generation.results import GpuMemory
 from ultra_infer.generation.sampler_graph import sampler_model, with_sampler
@@ -25,7 +25,7 @@ from ultra_infer.runtime.selection import candidates, check_model
 logger = logging.getLogger(__name__)
 
 _TRIAL_TOKENS = range(300, 316)
-"""The prompt on which backends are timed against each other."""
+"""The prompt on which backends are checked and timed against each other."""
 
 
 @dataclass(frozen=True)
@@ -134,7 +134,7 @@ class DecoderRuntime:
 
     def _reload_with_sampler(self) -> tuple[str, ...]:
         """Replace the runtime with one on the same backend that also samples, and return the stages that it has."""
-        option = dataclasses.replace(self._option, backend=self.runtime().backend_name)
+        option = self.runtime().loaded_backend.layout.pin(self._option)
         stages = self._supported_stages(option)
         if stages != STAGES:
             left_to_host = ", ".join(STAGES[len(stages) :])
@@ -155,7 +155,7 @@ class DecoderRuntime:
             try:
                 with warnings.catch_warnings(action="error", category=AccuracyWarning):
                     probe = dataclasses.replace(option, model=graph, shapes={}, precision=precision, rebuild=True)
-                    Runtime(probe).close()
+                    Runtime(dataclasses.replace(probe, fallback=(), verify=VERIFY_OFF)).close()
             except (UnsupportedError, AccuracyWarning) as error:
                 logger.info("%s", error)
             else:
@@ -163,7 +163,7 @@ class DecoderRuntime:
         return ()
 
     def _run_trial(self, runtime: Runtime) -> list[Array]:
-        """Do the work by which the fastest backend is chosen, and return the last logits.
+        """Do the work on which the backend is verified and the fastest is chosen, and return the last logits.
 
         That is a short prompt and an answer of the same length, whose single steps take most of the time.
         """

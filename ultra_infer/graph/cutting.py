@@ -34,16 +34,17 @@ def with_renamed_inputs(node: onnx.NodeProto, names: Mapping[str, str]) -> onnx.
     """Return a copy of a node that reads other tensors, in its subgraphs too. `names` maps old names to new ones."""
     copy = onnx.NodeProto()
     copy.CopyFrom(node)
-    for reader in _node_and_nested_nodes(copy):
+    for reader in node_and_nested_nodes(copy):
         reader.input[:] = [names.get(name, name) for name in reader.input]
     return copy
 
 
-def _node_and_nested_nodes(node: onnx.NodeProto) -> Iterator[onnx.NodeProto]:
+def node_and_nested_nodes(node: onnx.NodeProto) -> Iterator[onnx.NodeProto]:
+    """Yield a node, and then all nodes in its subgraphs."""
     yield node
     for body in subgraphs(node):
         for nested in body.node:
-            yield from _node_and_nested_nodes(nested)
+            yield from node_and_nested_nodes(nested)
 
 
 def needed_for(
@@ -104,8 +105,8 @@ def cut(
     body.sparse_initializer.extend(tensor for tensor in source.sparse_initializer if tensor.values.name in from_source)
 
     body.input.extend(value for value in source.input if value.name in source_inputs)
-    body.input.extend(_value_info(info) for info in inputs if info.name in required)
-    body.output.extend(_value_info(info) for info in outputs)
+    body.input.extend(value_info(info) for info in inputs if info.name in required)
+    body.output.extend(value_info(info) for info in outputs)
     return graph.with_model(model)
 
 
@@ -128,7 +129,8 @@ def _read_by(nodes: Iterable[onnx.NodeProto]) -> set[str]:
     return {name for node in nodes for name in reads(node)}
 
 
-def _value_info(info: TensorInfo) -> onnx.ValueInfoProto:
+def value_info(info: TensorInfo) -> onnx.ValueInfoProto:
+    """Return ONNX's declaration of a tensor."""
     shape = None
     if info.shape is not None:
         shape = [None if dim < 0 else dim for dim in info.shape]

@@ -7,13 +7,13 @@ A good cut divides the bytes of weights evenly, and has few tensors crossing it.
 import itertools
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 
 import onnx
 
 from ultra_infer.base.errors import UnsupportedError
-from ultra_infer.graph.cutting import cut, needed_for, reads
-from ultra_infer.graph.rewriting import inline_functions, nodes_of
+from ultra_infer.graph.cutting import cut, reads
+from ultra_infer.graph.dataflow import Dataflow
+from ultra_infer.graph.rewriting import inline_functions
 from ultra_infer.ir.graph import Graph
 from ultra_infer.ir.tensor import TensorInfo
 from ultra_infer.ir.weights import stored_size
@@ -25,30 +25,7 @@ _SLACK = 0.1
 """How far a cut may move from its even place, as a share of a part, to where fewer tensors cross."""
 _UNKNOWN_RANK_COST = 100
 """What a crossing tensor costs if its rank is not known. Any other costs 1."""
-_RANDOM_OPERATOR_PREFIXES = ("Random", "Bernoulli", "Multinomial")
 _QUANTISATION_OPERATORS = ("QuantizeLinear", "DequantizeLinear")
-
-
-@dataclass(frozen=True)
-class _Dataflow:
-    """What the split needs to know of a graph's nodes and tensors."""
-
-    nodes: list[onnx.NodeProto]
-    """The nodes whose results vary from run to run, in execution order. Each goes into exactly one part."""
-    constant_nodes: list[onnx.NodeProto]
-    """The nodes that depend on weights alone. Each is copied into every part that needs it."""
-    varying: set[str]
-    """The graph's inputs, and the outputs of `nodes`."""
-    last_reader: dict[str, int]
-    """For each tensor, the index in `nodes` of the last node that reads it."""
-    infos: dict[str, TensorInfo]
-    """The tensors whose type is known. Only these can cross a cut."""
-    outputs: list[str]
-    """The graph's outputs."""
-
-    def is_read_after(self, name: str, place: int) -> bool:
-        """Return whether a node after the cut at `place` reads the tensor."""
-        return self.last_reader.get(name, 0) >= place
 
 
 def split(graph: Graph, count: int) -> list[Graph]:
@@ -58,7 +35,7 @@ def split(graph: Graph, count: int) -> list[Graph]:
     that read it. What depends on weights alone is computed in each part that needs it.
     """
     graph = inline_functions(graph)
-    flow = _analyse(graph)
+    flow = Dataflow(graph)
     costs = _cut_costs(flow)
     if len(costs) < count - 1 or not flow.nodes:
         raise UnsupportedError(f"this model can be cut into at most {len(costs) + 1} parts, and {count} were asked for")
@@ -73,49 +50,18 @@ def split(graph: Graph, count: int) -> list[Graph]:
     return parts
 
 
-def _analyse(graph: Graph) -> _Dataflow:
-    outputs = graph.outputs
-    inputs = graph.inputs
-    output_names = [info.name for info in outputs]
-
-    nodes = []
-    constant_nodes = []
-    varying = {info.name for info in inputs}
-    for node in needed_for(output_names, graph.model.graph.node):
-        if varying.intersection(reads(node)) or node.op_type.startswith(_RANDOM_OPERATOR_PREFIXES):
-            varying.update(node.output)
-            nodes.append(node)
-        else:
-            constant_nodes.append(node)
-
-    last_reader = {name: index for index, node in enumerate(nodes) for name in reads(node)}
-    infos = _inferred_tensors(graph) | {info.name: info for info in (*inputs, *outputs)}
-    return _Dataflow(nodes, constant_nodes, varying, last_reader, infos, output_names)
+def _is_read_after(flow: Dataflow, name: str, place: int) -> bool:
+    """Return whether a node after the cut at `place` reads the tensor."""
+    return flow.last_reader.get(name, 0) >= place
 
 
-def _inferred_tensors(graph: Graph) -> dict[str, TensorInfo]:
-    """Return the nodes' outputs whose element type can be inferred, with as much of the shape as is known."""
-    infos = {}
-    for node in nodes_of(graph):
-        for name in node.proto.output:
-            value_type = node.type_of(name)
-            if value_type is None or not value_type.tensor_type.elem_type:
-                continue
-            tensor = value_type.tensor_type
-            shape = None
-            if tensor.HasField("shape"):
-                shape = [dim.dim_value if dim.HasField("dim_value") else -1 for dim in tensor.shape.dim]
-            infos[name] = TensorInfo(name, shape, onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type))
-    return infos
-
-
-def _cut_costs(flow: _Dataflow) -> dict[int, int]:
+def _cut_costs(flow: Dataflow) -> dict[int, int]:
     """Return the places where the graph can be cut, in order, each with the cost of the tensors that cross there."""
     costs = {}
     crossing: set[str] = set()
     for place, node_before in enumerate(flow.nodes[:-1], start=1):
         crossing.update(node_before.output)
-        crossing = {name for name in crossing if flow.is_read_after(name, place)}
+        crossing = {name for name in crossing if _is_read_after(flow, name, place)}
         # A cut beside a quantising pair would keep the engine from fusing it.
         if node_before.op_type in _QUANTISATION_OPERATORS:
             continue
@@ -129,7 +75,7 @@ def _crossing_cost(info: TensorInfo) -> int:
     return _UNKNOWN_RANK_COST if info.shape is None else 1
 
 
-def _node_sizes(graph: Graph, flow: _Dataflow) -> list[int]:
+def _node_sizes(graph: Graph, flow: Dataflow) -> list[int]:
     """Return, for each node, the bytes of weights that it is the first to need, plus one for the node itself."""
     unclaimed_weights = {tensor.name: stored_size(tensor) for tensor in graph.model.graph.initializer}
     unclaimed_constants = {name: node for node in flow.constant_nodes for name in node.output}
@@ -177,12 +123,12 @@ def _choose_cuts(costs: Mapping[int, int], node_sizes: Sequence[int], count: int
     return cuts
 
 
-def _make_part(graph: Graph, flow: _Dataflow, start: int, end: int) -> Graph:
+def _make_part(graph: Graph, flow: Dataflow, start: int, end: int) -> Graph:
     """Return the nodes between two cuts as a model of their own."""
     nodes = flow.nodes[start:end]
     computed = [name for node in nodes for name in node.output if name]
 
-    outputs = [name for name in computed if flow.is_read_after(name, end) or name in flow.outputs]
+    outputs = [name for name in computed if _is_read_after(flow, name, end) or name in flow.outputs]
     is_last_part = end == len(flow.nodes)
     if is_last_part:
         outputs += [name for name in flow.outputs if name not in flow.varying]
@@ -197,7 +143,7 @@ def _make_part(graph: Graph, flow: _Dataflow, start: int, end: int) -> Graph:
     )
 
 
-def _keep_loose_inputs(graph: Graph, flow: _Dataflow, first_part: Graph) -> None:
+def _keep_loose_inputs(graph: Graph, flow: Dataflow, first_part: Graph) -> None:
     """Give the first part the inputs that no node reads, and the outputs that are inputs, so that none is lost."""
     source = graph.model.graph
     input_names = {info.name for info in graph.inputs}

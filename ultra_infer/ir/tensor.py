@@ -12,6 +12,8 @@ Array: TypeAlias = NDArray[Any]
 DYNAMIC = -1
 """The size of a dimension that is known only at run time."""
 
+_LARGEST_SHAPE_TENSOR = 64
+
 _TEXT_KINDS = "OUST"
 """NumPy's codes for Python objects (which is how ONNX holds text), Unicode, bytes and variable-length strings."""
 
@@ -65,3 +67,8 @@ def dtype_kind(dtype: np.dtype[Any]) -> str:
     if dtype.kind == "c":
         return "complex"
     return dtype.name
+
+
+def looks_like_shape(array: Array) -> bool:
+    """Return whether an array is a few integers, such as the sizes that a Reshape takes."""
+    return dtype_kind(array.dtype) == "integer" and 0 < array.size <= _LARGEST_SHAPE_TENSOR and array.ndim <= 1

@@ -10,7 +10,7 @@ from ultra_infer.base.errors import ConfigError, InferenceError, InputError, Mod
 from ultra_infer.contract.state import State, StateSpec
 from ultra_infer.ir.tensor import Array
 from ultra_infer.runtime.inputs import InputChecker
-from ultra_infer.runtime.loading import LoadedBackend
+from ultra_infer.runtime.single_backend import LoadedBackend
 
 
 class CheckedState:
@@ -28,7 +28,6 @@ class CheckedState:
             raise ConfigError(f"a state needs at least one slot, got {slots!r}")
         _check_spec(spec, loaded)
 
-        self._handle = loaded.handle
         self._slot_count = int(slots)
         self._tokens_name = spec.tokens
         fed_back = {tensor.output for tensor in spec.tensors}
@@ -36,10 +35,8 @@ class CheckedState:
         callers_inputs = [info for info in loaded.inputs if info.name not in spec.owned]
         self._check_inputs = InputChecker(callers_inputs, {})
         self._lock = threading.Lock()
-
-        with self._handle as backend:
-            self._state: State | None = self._handle.track(backend.new_state(spec, slots))
-        self.first_step = getattr(self._state, "first_step", 0)
+        self._state: State | None = None
+        self._open_on(loaded, spec)
 
     @property
     def is_open(self) -> bool:
@@ -84,6 +81,13 @@ class CheckedState:
 
     def __exit__(self, *error: object) -> None:
         self.close()
+
+    def _open_on(self, loaded: LoadedBackend, spec: StateSpec) -> None:
+        """Make the backend's own state, with all slots empty."""
+        self._handle = loaded.handle
+        with self._handle as backend:
+            self._state = self._handle.track(backend.new_state(spec, self._slot_count))
+        self.first_step = getattr(self._state, "first_step", 0)
 
     def _open_state(self) -> State:
         """Return the backend's state, or raise if it has been closed."""

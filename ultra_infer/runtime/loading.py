@@ -1,56 +1,25 @@
-"""The stages from a `RuntimeOption` to a backend that is ready to run.
+"""The stages from an option to a backend that is ready to run.
 
-    select a backend -> lower -> apply the defect rules -> convert -> compile
+    select a backend -> lower -> apply the defect rules -> partition -> compile -> verify
 
-`load` runs the first stage, and `_load_graph` runs the others for each backend that is tried. A file in an engine's
-own format, which is not ONNX, goes straight from the first stage to the last.
+`load` selects. `single_backend.py` takes the whole model through the next stages on each backend that is tried, and
+`sharing/` partitions a graph that none of them takes whole. `Runtime` then hands the result to `verifying/`.
 """
 
-import contextlib
-import copy
 import logging
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
 
-from ultra_infer.base.errors import UltraInferError
-from ultra_infer.base.machine import usable_cores
+from ultra_infer.base.errors import ModelError, UltraInferError, UnsupportedError
 from ultra_infer.contract.option import RuntimeOption
-from ultra_infer.graph.precision import stored_precision
-from ultra_infer.ir.graph import Graph
-from ultra_infer.ir.tensor import TensorInfo
-from ultra_infer.runtime.backend_handle import BackendHandle
-from ultra_infer.runtime.compilation import compile_model, convert_model
-from ultra_infer.runtime.defect_rules import apply_defect_rules, rules_for
-from ultra_infer.runtime.inputs import check_ranges
-from ultra_infer.runtime.load_errors import explain_load_errors
-from ultra_infer.runtime.retry import CompileRetry, is_engine_limit
-from ultra_infer.runtime.selection import REFUSALS, Candidate, all_refused, candidates, check_model, check_support
+from ultra_infer.runtime.selection import REFUSALS, Candidate, all_refused, candidates, check_model
+from ultra_infer.runtime.sharing.planning import load_shared, takers_in_order
+from ultra_infer.runtime.single_backend import LoadedBackend, load_on
 
 logger = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class LoadedBackend:
-    """A backend with a compiled model, and what was learnt while loading it."""
-
-    name: str
-    version: str
-    handle: BackendHandle
-    """The way into the backend. Whoever asked for the load must close it."""
-    inputs: tuple[TensorInfo, ...]
-    outputs: tuple[TensorInfo, ...]
-    metadata: dict[str, str]
-    """The ONNX model's key-value pairs."""
-    precision: str
-    """The precision that was asked for, or else the model's own."""
-    warnings: tuple[str, ...]
-    """A message for each known defect that affects the model and was not repaired."""
-    memory_before: int | None
-    """The bytes that were in use on the device before the load, if the backend can tell."""
-
-
 def load(option: RuntimeOption, reorder: Callable[[list[Candidate]], list[Candidate]] | None = None) -> LoadedBackend:
-    """Load the option's model on the first backend that accepts it.
+    """Load the option's model on the first backend that accepts it, or else on several that share it.
 
     The backends are tried by rank, unless `reorder` returns them in another order. `option` must be a snapshot.
     """
@@ -64,82 +33,16 @@ def load(option: RuntimeOption, reorder: Callable[[list[Candidate]], list[Candid
         try:
             return load_on(candidate, option)
         except REFUSALS as refusal:
-            if len(ranked) == 1:
-                raise
             logger.info("%s", refusal)
             refusals.append(refusal)
-    raise all_refused(refusals)
+    refusal_of_all = refusals[0] if len(refusals) == 1 else all_refused(refusals)
 
-
-def load_on(candidate: Candidate, option: RuntimeOption) -> LoadedBackend:
-    """Load the option's model on one backend. Raise one of `REFUSALS` if that backend cannot run it."""
-    graph = option.graph() if option.model_format == ".onnx" else None
-    precision = _precision_of(option, graph)
-    option = _option_for(candidate, option)
-
-    with explain_load_errors(candidate.name, graph), contextlib.ExitStack() as on_failure:
-        check_support(candidate, option, graph)
-        memory_before = candidate.backend.device_memory(option)
-        warnings: Sequence[str] = ()
-        if graph is None:
-            handle = compile_model(candidate, option)
-        else:
-            handle, warnings = _load_graph(candidate, option, graph)
-        on_failure.callback(handle.close)
-
-        with handle as backend:
-            inputs = tuple(backend.get_input_infos())
-            outputs = tuple(backend.get_output_infos())
-        check_ranges(option.shapes, inputs)
-        on_failure.pop_all()
-
-    return LoadedBackend(
-        name=candidate.name,
-        version=candidate.version,
-        handle=handle,
-        inputs=inputs,
-        outputs=outputs,
-        metadata={} if graph is None else graph.metadata,
-        precision=precision,
-        warnings=tuple(f"{candidate.name} {warning}" for warning in warnings),
-        memory_before=memory_before,
-    )
-
-
-def _load_graph(candidate: Candidate, option: RuntimeOption, graph: Graph) -> tuple[BackendHandle, list[str]]:
-    """Take an ONNX graph through the stages. Return the running backend, and the warnings of the defect rules.
-
-    If the engine rejects an operator, the stages after lowering run again on a simpler graph, until `retry` gives up
-    and raises.
-    """
-    rules = rules_for(candidate, option)
-    retry = CompileRetry(candidate.name)
-
-    graph = candidate.backend.lower(graph, option)
-    while True:
-        graph, warnings = apply_defect_rules(graph, rules)
-        try:
-            converted = convert_model(candidate, option, graph)
-            handle = compile_model(candidate, converted)
-            return handle, warnings
-        except Exception as error:
-            if not is_engine_limit(error):
-                raise
-            retry.record(error)
-        graph = retry.simplify(graph)
-
-
-def _option_for(candidate: Candidate, option: RuntimeOption) -> RuntimeOption:
-    """Return a copy of the option as a backend gets it, with the backend's name and the thread count filled in."""
-    option = copy.copy(option)
-    option.backend = candidate.name
-    option.threads = option.threads or usable_cores()
-    return option
-
-
-def _precision_of(option: RuntimeOption, graph: Graph | None) -> str:
-    if option.precision:
-        return option.precision
-    if graph is None:
-        return "as stored"
-    return stored_precision(graph)
+    if isinstance(refusal_of_all, ModelError) or option.model_format != ".onnx":
+        raise refusal_of_all
+    takers = takers_in_order(option, ranked)
+    if len(takers) < 2:
+        raise refusal_of_all
+    try:
+        return load_shared(option, takers)
+    except UnsupportedError as error:
+        raise UnsupportedError(f"{refusal_of_all}\nNor can backends share it: {error}") from error

@@ -1,19 +1,20 @@
 """`Runtime`, which runs one model on one backend."""
 
 import contextlib
-import copy
 import logging
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Self, TypeAlias
 
 import numpy as np
 
-from ultra_infer.base.errors import AccuracyWarning, ConfigError, ModelError, UltraInferError
+from ultra_infer.base.errors import AccuracyWarning, ConfigError, ModelError, UltraInferError, UnsupportedError
 from ultra_infer.compat_runtime.runtime_calls import RuntimeCalls
-from ultra_infer.contract.buffer import Buffer, HostBuffer
-from ultra_infer.contract.option import FASTEST, RuntimeOption
+from ultra_infer.contract import registry
+from ultra_infer.contract.buffer import Buffer, host_array
+from ultra_infer.contract.option import FASTEST, VERIFY_OFF, RuntimeOption
 from ultra_infer.contract.state import StateSpec
 from ultra_infer.ir.tensor import Array, TensorInfo
 from ultra_infer.runtime import selection
@@ -21,17 +22,24 @@ from ultra_infer.runtime.binding import bind_inputs, bind_outputs
 from ultra_infer.runtime.checked_state import CheckedState
 from ultra_infer.runtime.fastest import BackendBenchmark, TimedCall
 from ultra_infer.runtime.inputs import InputChecker, sample_inputs
-from ultra_infer.runtime.loading import LoadedBackend, load, load_on
+from ultra_infer.runtime.layout import Piece
+from ultra_infer.runtime.loading import load
 from ultra_infer.runtime.selection import Candidate
+from ultra_infer.runtime.single_backend import LoadedBackend, load_on
+from ultra_infer.runtime.verifying.verdict import Verification
+from ultra_infer.runtime.verifying.verified_state import VerifiedState
+from ultra_infer.runtime.verifying.verifier import Verifier
 
 logger = logging.getLogger(__name__)
 
 Trial: TypeAlias = "Mapping[str, Any] | Callable[[Runtime], Sequence[Array]]"
-"""What `backend="fastest"` times: inputs, or a function that uses a runtime and returns arrays to compare."""
+"""Typical work for a model: inputs, or a function that uses a runtime and returns arrays to compare."""
 
 
 class Runtime(RuntimeCalls):
     """Runs one model on one backend. The model is loaded at once, and `infer` may be called from many threads.
+
+    Other backends check the first answer before anyone gets it: at load on `trial`, or else in the first call.
 
     With `backend="fastest"`, the backends are timed on `trial`, or else on made-up inputs. If neither is possible,
     the runtime starts on the best-ranked backend, and times them all on the first input that `infer` gets.
@@ -41,10 +49,15 @@ class Runtime(RuntimeCalls):
         if not isinstance(option, RuntimeOption):
             raise ConfigError(f"Runtime takes RuntimeOption(model=...), got {type(option).__name__}")
         self._load(option, trial)
-        self._warn_of_defects()
+        with contextlib.ExitStack() as on_failure:
+            on_failure.callback(self.close)
+            self._warn_of_defects()
+            if trial is not None and self.verification is None and self._verifier.watches_calls:
+                self._verify_on(trial)
+            on_failure.pop_all()
 
     def _load(self, option: RuntimeOption, trial: "Trial | None") -> None:
-        """Do all of `__init__` except the warnings, which `_copy_on` leaves out."""
+        """Load the model, without the warnings and the trial's check, which `_copy_with` leaves out."""
         super().__init__()
         self._option = option.snapshot()
         if self._option.model is None:
@@ -56,6 +69,8 @@ class Runtime(RuntimeCalls):
             loaded = load(self._option, reorder=lambda ranked: self._put_fastest_first(ranked, trial))
         else:
             loaded = load(self._option)
+        if loaded.layout.fallback:
+            self._pending_benchmark = None  # There is no choice to make.
         self._use_backend(loaded)
 
     @property
@@ -76,7 +91,17 @@ class Runtime(RuntimeCalls):
     @property
     def device(self) -> str:
         """The device that runs the model, such as 'cpu' or 'gpu:1'."""
-        return self._option.device
+        return self._loaded.device
+
+    @property
+    def placement(self) -> list[Piece]:
+        """The pieces in which the graph runs, in order. There is one, unless backends share the graph."""
+        return list(self._loaded.placement)
+
+    @property
+    def verification(self) -> Verification | None:
+        """What other backends made of this one's answers, or None before the first check."""
+        return self._verifier.verification
 
     @property
     def precision(self) -> str:
@@ -93,6 +118,10 @@ class Runtime(RuntimeCalls):
         """The backend behind this runtime, for the framework's own use. Calls through it skip the checks of inputs."""
         return self._loaded
 
+    @property
+    def _loaded(self) -> LoadedBackend:
+        return self._verifier.loaded
+
     def infer(self, inputs: Mapping[str, Any]) -> list[Array]:
         """Run the model, and return its outputs in the model's order.
 
@@ -101,17 +130,16 @@ class Runtime(RuntimeCalls):
         checked = self._check_inputs(inputs)
         if self._pending_benchmark:
             self._run_pending_benchmark(checked)
-        with self._loaded.handle as backend:
+        verifier = self._verifier
+        if verifier.watches_calls:
+            return self._infer_and_verify(checked)
+        with verifier.loaded.handle as backend:
             return backend.infer(checked)
 
     def allocate(self, info: TensorInfo) -> Buffer:
         """Return memory on this runtime's device, for `infer_into`. Device memory is freed with the runtime."""
         self._cancel_pending_benchmark()
-        with self._loaded.handle as backend:
-            buffer = backend.allocate(info)
-        if not isinstance(buffer, HostBuffer):
-            self._loaded.handle.track(buffer)
-        return buffer
+        return self._verifier.allocate(info)
 
     def infer_into(self, inputs: Mapping[str, Any], outputs: Mapping[str, Any]) -> None:
         """Run the model without copies, on arrays, buffers or device arrays, and fill the outputs that are given.
@@ -119,10 +147,11 @@ class Runtime(RuntimeCalls):
         An array must have the output's exact shape. A buffer from `allocate` takes any shape.
         """
         self._cancel_pending_benchmark()
-        with self._loaded.handle as backend:
-            input_buffers = bind_inputs(inputs, self._check_inputs, backend)
-            output_buffers = bind_outputs(outputs, self._loaded.outputs, input_buffers, backend)
-            backend.infer_into(input_buffers, output_buffers)
+        verifier = self._verifier
+        if verifier.watches_calls:
+            verifier.checked_call(lambda loaded: self._run_into(loaded, inputs, outputs), _read_buffers)
+        else:
+            self._run_into(verifier.loaded, inputs, outputs)
 
     def new_state(self, spec: StateSpec | None = None, slots: int = 1) -> CheckedState:
         """Return a state, such as a KV cache, for `slots` sequences.
@@ -133,21 +162,24 @@ class Runtime(RuntimeCalls):
         if spec is None:
             raise ModelError("the model's metadata describes no state. Pass a StateSpec.")
         self._cancel_pending_benchmark()
-        return CheckedState(self._loaded, spec, slots)
+        if not self._verifier.watches("steps"):
+            return CheckedState(self._loaded, spec, slots)
+        with self._verifier.lock:
+            return VerifiedState(self._verifier, spec, slots)
 
     def device_memory(self) -> int | None:
         """Return the bytes that all processes use on the device. None for a CPU, or where the backend cannot tell."""
-        with self._loaded.handle as backend:
-            return backend.device_memory(self._option)
+        with self._loaded.handle:
+            return registry.backend_class(self.backend_name).device_memory(replace(self._option, device=self.device))
 
     def clone(self) -> Self:
         """Return another runtime of this model on the same backend. It has its own bindings, and is closed apart."""
-        return self._copy_on(self.backend_name)
+        return self._copy_with(self._loaded.layout.pin(self._option))
 
     def close(self) -> None:
         """Wait for the calls that are under way, then free the engine. A second call does nothing."""
         self._cancel_pending_benchmark()
-        self._loaded.handle.close()
+        self._verifier.close()
 
     def __enter__(self) -> Self:
         return self
@@ -159,7 +191,10 @@ class Runtime(RuntimeCalls):
         return f"<Runtime on {self.backend_name} {self._loaded.version}, {self.device}, {self.precision}>"
 
     def _use_backend(self, loaded: LoadedBackend) -> None:
-        self._loaded = loaded
+        with contextlib.ExitStack() as on_failure:
+            on_failure.callback(loaded.handle.close)
+            self._verifier = Verifier(loaded, self._option)
+            on_failure.pop_all()
         self._check_inputs = InputChecker(loaded.inputs, self._option.shapes)
         self._option.drop_parsed_graph()  # The engine has its own copy of weights that were inside the file.
         logger.info("loaded on %s (%s, %s)", loaded.name, self._option.device, loaded.precision)
@@ -167,14 +202,43 @@ class Runtime(RuntimeCalls):
     def _warn_of_defects(self) -> None:
         for message in self._loaded.warnings:
             warnings.warn(message, AccuracyWarning, stacklevel=3)
+        if self.verification is not None and self.verification.status == "undecided":
+            warnings.warn(self.verification.detail, AccuracyWarning, stacklevel=3)
 
-    def _copy_on(self, backend_name: str) -> Self:
-        """Return a new runtime of this model on the named backend, without warning of that backend's defects.
+    def _verify_on(self, trial: "Trial") -> None:
+        """Have the first check made now. If the trial does not suit the model, the first real call is checked."""
+        try:
+            if callable(trial):
+                trial(self)
+            else:
+                self.infer(trial)
+        except UltraInferError as error:
+            if self._verifier.refusal is not None:
+                raise
+            logger.info("the trial failed: %s", error)
+
+    def _infer_and_verify(self, inputs: Mapping[str, Array]) -> list[Array]:
+        def call(loaded: LoadedBackend) -> list[Array]:
+            with loaded.handle as backend:
+                return backend.infer(inputs)
+
+        def read(outputs: list[Array]) -> tuple[Mapping[str, Array], Mapping[str, Array]]:
+            return inputs, {info.name: output for info, output in zip(self.outputs, outputs, strict=True)}
+
+        return self._verifier.checked_call(call, read)
+
+    def _run_into(self, loaded: LoadedBackend, inputs: Mapping[str, Any], outputs: Mapping[str, Any]) -> "_Bindings":
+        with loaded.handle as backend:
+            input_buffers = bind_inputs(inputs, self._check_inputs, backend)
+            output_buffers = bind_outputs(outputs, loaded.outputs, input_buffers, backend)
+            backend.infer_into(input_buffers, output_buffers)
+        return input_buffers, output_buffers
+
+    def _copy_with(self, option: RuntimeOption) -> Self:
+        """Return a new runtime of this model, without warning of its backend's defects.
 
         A clone's warnings were given already, and those of a backend that is only being timed do not matter.
         """
-        option = copy.copy(self._option)
-        option.backend = backend_name
         runtime = object.__new__(type(self))
         runtime._load(option, None)
         return runtime
@@ -191,7 +255,10 @@ class Runtime(RuntimeCalls):
             return ranked
 
         benchmark = BackendBenchmark(with_precision, option, _describe_trial(trial))
-        winner = benchmark.cached_winner() or self._run_benchmark_at_load(benchmark, trial)
+        try:
+            winner = benchmark.cached_winner() or self._run_benchmark_at_load(benchmark, trial)
+        except UnsupportedError:
+            return ranked  # No backend takes the whole graph, so they share it by rank.
         if winner is None:
             self._pending_benchmark = benchmark
             return ranked
@@ -213,7 +280,8 @@ class Runtime(RuntimeCalls):
     def _run_benchmark(self, benchmark: BackendBenchmark, trial: "Trial") -> Candidate:
         @contextlib.contextmanager
         def load_for_timing(candidate: Candidate) -> Iterator[TimedCall]:
-            with self._copy_on(candidate.name) as runtime:
+            option = replace(self._option, backend=candidate.name, fallback=(), verify=VERIFY_OFF)
+            with self._copy_with(option) as runtime:
                 if callable(trial):
                     yield TimedCall(lambda: trial(runtime), runtime.precision)
                 else:
@@ -232,7 +300,7 @@ class Runtime(RuntimeCalls):
 
             # The present backend is closed so as not to disturb the timing. It is loaded again if the benchmark fails.
             winner = selection.candidate(self._loaded.name, self._option)
-            self._loaded.handle.close()
+            self._verifier.close()
             try:
                 winner = self._run_benchmark(benchmark, inputs)
             finally:
@@ -248,6 +316,15 @@ class Runtime(RuntimeCalls):
         if self._pending_benchmark is not None:
             with self._benchmark_lock:
                 self._pending_benchmark = None
+
+
+_Bindings: TypeAlias = tuple[Mapping[str, Buffer], Mapping[str, Buffer]]
+
+
+def _read_buffers(bindings: _Bindings) -> tuple[Mapping[str, Array], Mapping[str, Array]]:
+    """Return the inputs and the outputs of a call on buffers, in host memory."""
+    inputs, outputs = ({name: host_array(buffer) for name, buffer in buffers.items()} for buffers in bindings)
+    return inputs, outputs
 
 
 def _describe_trial(trial: "Trial | None") -> object:

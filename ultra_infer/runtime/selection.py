@@ -32,6 +32,12 @@ class Candidate:
     support: DeviceSupport
     """What the backend can do on that device."""
 
+    @property
+    def identity(self) -> list[object]:
+        """What a cached finding about this backend holds for: the adapter, its rules, the engine and the hardware."""
+        adapter = f"{self.backend.__module__}.{self.backend.__qualname__}"
+        return [self.name, adapter, len(self.backend.defects), self.version, self.support.hardware]
+
 
 def probe(name: str, option: RuntimeOption) -> Probe:
     """Return what the named backend finds on this machine. If the probe itself fails, the backend is unavailable."""
@@ -70,18 +76,29 @@ def candidates(option: RuntimeOption) -> list[Candidate]:
     if option.backend not in (None, FASTEST):
         return [candidate(str(option.backend), option)]
 
-    available = []
+    backends, reasons = available(option)
+    ranked = by_rank(backends)
+    if not ranked:
+        raise BackendUnavailableError(_with_reasons(f"no backend can use the {option.device} here", reasons))
+    return ranked
+
+
+def available(option: RuntimeOption) -> tuple[list[Candidate], list[str]]:
+    """Return every backend that has the option's device, and for each of the others the reason why not."""
+    backends = []
     reasons = []
     for name in registry.names():
         try:
-            available.append(candidate(name, option))
+            backends.append(candidate(name, option))
         except BackendUnavailableError as error:
             logger.debug("%s", error)
             reasons.append(str(error))
+    return backends, reasons
 
-    ranked = [backend for backend in available if backend.support.rank is not None]
-    if not ranked:
-        raise BackendUnavailableError(_with_reasons(f"no backend can use the {option.device} here", reasons))
+
+def by_rank(backends: Sequence[Candidate]) -> list[Candidate]:
+    """Return the backends that have a rank, the best first."""
+    ranked = [backend for backend in backends if backend.support.rank is not None]
     return sorted(ranked, key=lambda backend: backend.support.rank or 0)
 
 

@@ -1,0 +1,83 @@
+"""`Verification`, the verdict on a runtime, and its place in the cache."""
+
+import functools
+import importlib.metadata
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Literal, TypeAlias
+
+from ultra_infer.base.machine import cpu_name
+from ultra_infer.contract.option import RuntimeOption
+from ultra_infer.runtime import selection
+from ultra_infer.runtime.layout import Layout
+
+Status: TypeAlias = Literal["agreed", "skipped", "repaired", "undecided"]
+STATUSES: tuple[Status, ...] = ("agreed", "skipped", "repaired", "undecided")
+"""The statuses, from the one that needs the least attention to the one that needs the most."""
+
+_CACHE_SECTION = "verifications"
+
+
+@dataclass(frozen=True)
+class Verification:
+    """What other backends made of a runtime's answers."""
+
+    status: Status
+    detail: str
+
+    def __str__(self) -> str:
+        return f"{self.status}: {self.detail}"
+
+
+@dataclass(frozen=True)
+class StoredVerdict:
+    """All that a later load needs in order not to check again."""
+
+    verification: Verification
+    layout: Layout
+    """The layout with its repairs."""
+    checks_left: Mapping[str, int]
+    """For plain calls and for a state's steps, how many more may be checked before the verdict is final."""
+
+
+class VerdictCache:
+    """The cached verdict on one model with one option, in the layout that selection gave it, on this machine."""
+
+    def __init__(self, option: RuntimeOption, layout: Layout) -> None:
+        self._cache = option.cache()
+        self._label = repr(option.graph())
+        assignments = dict.fromkeys([layout.main, *layout.moved.values()])
+        engines = [
+            selection.candidate(assignment.backend, replace(option, device=assignment.device)).identity
+            for assignment in assignments
+        ]
+        # Which backends were on offer decides nothing once the nodes are placed.
+        placed = replace(layout, fallback=()).to_json()
+        self._key = [option.cache_key(), placed, engines, cpu_name(), _product_version()]
+
+    def read(self) -> StoredVerdict | None:
+        """Return the verdict, or None if there is none."""
+        stored = self._cache.read(_CACHE_SECTION, self._key)
+        if not stored:
+            return None
+        verification = Verification(stored["status"], stored["detail"])
+        return StoredVerdict(verification, Layout.from_json(stored["layout"]), stored["checks_left"])
+
+    def write(self, verdict: StoredVerdict) -> None:
+        """Store the verdict, in place of any earlier one."""
+        fields = {
+            "status": verdict.verification.status,
+            "detail": verdict.verification.detail,
+            "layout": verdict.layout.to_json(),
+            "checks_left": dict(verdict.checks_left),
+        }
+        self._cache.write(_CACHE_SECTION, self._key, fields, self._label)
+
+    def discard(self) -> None:
+        """Forget the verdict, so that the next load checks again."""
+        self._cache.discard(_CACHE_SECTION, self._key)
+
+
+@functools.cache
+def _product_version() -> str:
+    return importlib.metadata.version("ultra-infer")
