@@ -1,3 +1,5 @@
+import logging
+import logging.handlers
 import os
 
 import pytest
@@ -27,6 +29,18 @@ def _shared_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("ULTRA_INFER_CACHE", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _no_false_alarms(request):
+    """Fails a module in which verifying repaired a backend, unless it has the mark `repairs`."""
+    logger = logging.getLogger("ultra_infer.runtime.verifying")
+    repairs = logging.handlers.BufferingHandler(capacity=10_000)
+    repairs.setLevel(logging.WARNING)
+    logger.addHandler(repairs)
+    yield
+    logger.removeHandler(repairs)
+    assert request.node.get_closest_marker("repairs") or not [record.getMessage() for record in repairs.buffer]
 
 
 @pytest.fixture

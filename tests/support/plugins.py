@@ -210,3 +210,78 @@ class LacksCumSum(Plain):
         if any(node.op_type == "CumSum" for node in option.graph().nodes()):
             raise ui.UnsupportedError("it has no running sum")
         super().init(option)
+
+
+class FloorsTowardsZero(Plain):
+    """Right for positive values only."""
+
+    @classmethod
+    def lower(cls, graph, option):
+        def truncate(node):
+            if node.op_type != "Floor":
+                return None
+            new = Replacement(node)
+            integers = new.op("Cast", node.input(0), to=onnx.TensorProto.INT64)
+            return new.giving(new.op("Cast", integers, to=onnx.TensorProto.FLOAT))
+
+        return replace_nodes(graph, truncate)
+
+
+class RoundsDifferently(Plain):
+    """Each Exp is too large by a few of its last bits, which is no fault."""
+
+    @classmethod
+    def lower(cls, graph, option):
+        def nudge(node):
+            if node.op_type != "Exp":
+                return None
+            new = Replacement(node)
+            return new.giving(new.op("Mul", *new.again(node.proto.input), 1 - 3e-7))
+
+        return replace_nodes(graph, nudge)
+
+
+class PlantedAndRoundsDifferently(Plain):
+    @classmethod
+    def lower(cls, graph, option):
+        return Planted.lower(RoundsDifferently.lower(graph, option), option)
+
+
+class ClampsIndices(Plain):
+    def infer(self, inputs):
+        return super().infer({name: np.clip(x, 0, 2) if name == "i" else x for name, x in inputs.items()})
+
+
+class ForgetsThePast(Plain):
+    """Its plain calls are right, but its own state starts every step with an empty cache."""
+
+    def new_state(self, spec, slots):
+        state = super().new_state(spec, slots)
+        step = state.step
+
+        def step_without_past(inputs, slots, fetch):
+            outputs = step(inputs, slots, fetch)
+            with contextlib.closing(Plain.new_state(self, spec, len(slots))) as empty:
+                return empty.step(inputs, range(len(slots)), fetch) if fetch else outputs
+
+        state.step = step_without_past
+        return state
+
+
+class PlantedAndPreferred(Planted):
+    @classmethod
+    def probe(cls, option):
+        return ui.Probe("1", {"cpu": ui.DeviceSupport(rank=1)})
+
+
+class RefusesInSilence(Plain):
+    """Lacks the operators that LACKS lists, and its errors name none of them."""
+
+    @classmethod
+    def probe(cls, option):
+        return ui.Probe("1", {"cpu": ui.DeviceSupport(), "gpu": ui.DeviceSupport(rank=1)})
+
+    def init(self, option):
+        if any(node.op_type in os.environ["LACKS"].split() for node in option.graph().nodes()):
+            raise RuntimeError("error 7")
+        super().init(ui.RuntimeOption(option.graph()).snapshot())

@@ -56,6 +56,8 @@ def _stop_on_ctrl_c(stream: "Stream") -> Iterator[None]:
 
 def _speed_line(model: Any, result: "Generation") -> str:
     """Return the status line of an answer. It says why the answer ended, unless that was its natural end."""
+    from ultra_infer.runtime.verifying.verdict import with_verdict
+
     stats = result.stats
     line = (
         f"{model.backend_name} on {model.device}, {model.precision}: first token in {stats.first_token_seconds:.2f} s, "
@@ -63,4 +65,4 @@ def _speed_line(model: Any, result: "Generation") -> str:
     )
     if result.finish_reason != "stop":
         line += f" ({result.finish_reason})"
-    return line
+    return with_verdict(line, model.verification)

@@ -26,6 +26,8 @@ def batch(
     backend_option: flags.BackendOption = None,
     option: flags.Option = None,
     no_rebuild: flags.NoRebuild = False,
+    verify: flags.Verify = None,
+    fallback: flags.Fallback = None,
     trust_code: flags.TrustCode = False,
     as_json: flags.Json = False,
 ) -> None:
@@ -45,6 +47,8 @@ def batch(
         backend_options=backend_option,
         options=option,
         no_rebuild=no_rebuild,
+        verify=verify,
+        fallback=fallback,
         trust_code=trust_code,
     )
     description = describe_defaulting_to_fastest(source, overrides)

@@ -47,6 +47,8 @@ def bench(
     threads: flags.Threads = None,
     backend_option: flags.BackendOption = None,
     option: flags.Option = None,
+    verify: flags.Verify = None,
+    fallback: flags.Fallback = None,
     trust_code: flags.TrustCode = False,
     as_json: flags.Json = False,
 ) -> None:
@@ -62,6 +64,8 @@ def bench(
         threads=threads,
         backend_options=backend_option,
         options=option,
+        verify=verify,
+        fallback=fallback,
         trust_code=trust_code,
     )
 

@@ -28,6 +28,8 @@ def chat(
     backend_option: flags.BackendOption = None,
     option: flags.Option = None,
     no_rebuild: flags.NoRebuild = False,
+    verify: flags.Verify = None,
+    fallback: flags.Fallback = None,
     trust_code: flags.TrustCode = False,
 ) -> None:
     """Talk with a language model. Ctrl-C cuts an answer short."""
@@ -42,6 +44,8 @@ def chat(
         backend_options=backend_option,
         options=option,
         no_rebuild=no_rebuild,
+        verify=verify,
+        fallback=fallback,
         trust_code=trust_code,
     )
     model: Any = load_description(describe_defaulting_to_fastest(source, overrides))

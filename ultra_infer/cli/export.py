@@ -21,6 +21,8 @@ def export(
     threads: flags.Threads = None,
     backend_option: flags.BackendOption = None,
     option: flags.Option = None,
+    verify: flags.Verify = None,
+    fallback: flags.Fallback = None,
     trust_code: flags.TrustCode = False,
     as_json: flags.Json = False,
 ) -> None:
@@ -36,6 +38,8 @@ def export(
         threads=threads,
         backend_options=backend_option,
         options=option,
+        verify=verify,
+        fallback=fallback,
         trust_code=trust_code,
     )
     graph_files = write_folder(describe(source, overrides), output, parts, graph)

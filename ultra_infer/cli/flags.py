@@ -27,6 +27,13 @@ TrustCode = Annotated[
     bool, typer.Option("--trust-code", help="Run the Python code that a model folder's own deploy.yaml names.")
 ]
 Defects = Annotated[str | None, typer.Option("--defects", help="apply, or ignore: the rules for known defects.")]
+Verify = Annotated[
+    str | None, typer.Option("--verify", help="Which answers other backends check: first, a share up to 1, or off.")
+]
+Fallback = Annotated[
+    list[str] | None,
+    typer.Option("--fallback", metavar="BACKEND,...", help="The backends that may take the nodes --backend refuses."),
+]
 
 # What `trace` and `diff` look at
 

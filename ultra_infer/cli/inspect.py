@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from ultra_infer.ir.tensor import TensorInfo
     from ultra_infer.tools.inspection import GraphReport
 
+_MAX_NAMED_NODES = 6
 _MAX_SIMILAR_TENSORS = 4
 """With more tensors than this that differ only by a number in their names, only the first is printed."""
 
@@ -23,10 +24,12 @@ def inspect(
     precision: flags.Precision = None,
     threads: flags.Threads = None,
     backend_option: flags.BackendOption = None,
+    verify: flags.Verify = None,
+    fallback: flags.Fallback = None,
     trust_code: flags.TrustCode = False,
     as_json: flags.Json = False,
 ) -> None:
-    """Show a model's inputs, outputs, size and operators, and each backend's objections."""
+    """Show a model's inputs, outputs, size and operators, each backend's objections, its placement and verdict."""
     from ultra_infer.deploy.description import describe
     from ultra_infer.deploy.resolving import resolve
     from ultra_infer.tools.inspection import inspect_graph
@@ -38,6 +41,8 @@ def inspect(
         precision=precision,
         threads=threads,
         backend_options=backend_option,
+        verify=verify,
+        fallback=fallback,
         trust_code=trust_code,
     )
     description = describe(source, overrides)
@@ -80,6 +85,23 @@ def _print_graph(role: str, report: "GraphReport") -> None:
         # An objection may start with the backend's name, which the line has already.
         text = "\n    ".join(objections).removeprefix(f"{backend} ")
         say(f"  {backend}: {text or 'no objections'}")
+    _print_placement(report)
+
+
+def _print_placement(report: "GraphReport") -> None:
+    """Print where the graph runs with the deployment's own settings, and the verdict on that."""
+    if report.refusal:
+        say(f"  refused: {report.refusal.splitlines()[-1].strip()}")
+        return
+    for number, piece in enumerate(report.placement, start=1):
+        place = f"{piece.backend} on {piece.device}"
+        if len(report.placement) == 1:
+            say(f"  runs whole with {place}")
+            continue
+        names = ", ".join(piece.nodes[:_MAX_NAMED_NODES])
+        more = f" and {len(piece.nodes) - _MAX_NAMED_NODES} more" if len(piece.nodes) > _MAX_NAMED_NODES else ""
+        say(f"  piece {number}: {place}: {names}{more}")
+    say(f"  verification: {report.verification or 'none yet'}")
 
 
 def _print_tensors(label: str, tensors: "list[TensorInfo]") -> None:

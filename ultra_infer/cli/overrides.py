@@ -24,6 +24,8 @@ def overrides_from_flags(
     options: list[str] | None = None,
     no_rebuild: bool = False,
     defects: str | None = None,
+    verify: str | None = None,
+    fallback: list[str] | None = None,
 ) -> dict[str, Any]:
     """Return the deployment keys that the flags set. A flag that was not given sets none, so the file's value stands.
 
@@ -31,7 +33,15 @@ def overrides_from_flags(
     """
     from ultra_infer.deploy.description import describe
 
-    values = {"backend": backend, "device": device, "precision": precision, "threads": threads, "defects": defects}
+    values = {
+        "backend": backend,
+        "device": device,
+        "precision": precision,
+        "threads": threads,
+        "defects": defects,
+        "verify": verify,
+        "fallback": fallback or None,
+    }
     overrides: dict[str, Any] = {key: value for key, value in values.items() if value is not None}
     if trust_code:
         overrides["trust_code"] = True

@@ -1,6 +1,7 @@
 """The command `ultra-infer prepare`, which fills the cache by loading a model and running it once."""
 
-from typing import TYPE_CHECKING
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
 
 from ultra_infer.base.errors import ConfigError
 from ultra_infer.cli import flags
@@ -18,10 +19,12 @@ def prepare(
     precision: flags.Precision = None,
     threads: flags.Threads = None,
     backend_option: flags.BackendOption = None,
+    verify: flags.Verify = None,
+    fallback: flags.Fallback = None,
     trust_code: flags.TrustCode = False,
     as_json: flags.Json = False,
 ) -> None:
-    """Download, convert, choose and compile ahead of time, so that a start needs no network and writes nothing."""
+    """Download, convert, choose, compile and verify now, so that a start needs no network and writes nothing."""
     from ultra_infer.base.cache import Cache
     from ultra_infer.deploy.description import describe
 
@@ -36,6 +39,8 @@ def prepare(
         precision=precision,
         threads=threads,
         backend_options=backend_option,
+        verify=verify,
+        fallback=fallback,
         trust_code=trust_code,
     )
     overrides["rebuild"] = True  # The deployment may forbid building, which is this command's very job.
@@ -50,13 +55,20 @@ def prepare(
         say_json(report | {"cache": cache.root})
     else:
         say(f"{report['name']} is ready on {report['backend']} ({report['precision']}), cached in {cache.root}")
+        if report["verification"]:
+            say(f"verification: {report['verification']['status']}: {report['verification']['detail']}")
 
 
-def _load_and_warm_up(description: "Description", refresh: bool) -> dict[str, str]:
+def _load_and_warm_up(description: "Description", refresh: bool) -> dict[str, Any]:
     """Load and run a deployment, and return what it ran on. `refresh` looks up hub revisions again."""
     from ultra_infer.deploy.loading import open_task
     from ultra_infer.deploy.resolving import resolve
 
     with open_task(resolve(description, refresh=refresh)) as task:
         task.warm_up()
-        return {"name": description.name, "backend": task.backend_name, "precision": task.precision}
+        return {
+            "name": description.name,
+            "backend": task.backend_name,
+            "precision": task.precision,
+            "verification": task.verification and asdict(task.verification),
+        }

@@ -30,6 +30,8 @@ def run(
     option: flags.Option = None,
     no_rebuild: flags.NoRebuild = False,
     defects: flags.Defects = None,
+    verify: flags.Verify = None,
+    fallback: flags.Fallback = None,
     trust_code: flags.TrustCode = False,
     as_json: flags.Json = False,
 ) -> None:
@@ -37,6 +39,7 @@ def run(
     from ultra_infer.cli.running import run_items, run_prompt
     from ultra_infer.deploy.loading import open_task
     from ultra_infer.deploy.resolving import resolve
+    from ultra_infer.runtime.verifying.verdict import with_verdict
 
     load_start = time.perf_counter()
     overrides = overrides_from_flags(
@@ -49,6 +52,8 @@ def run(
         options=option,
         no_rebuild=no_rebuild,
         defects=defects,
+        verify=verify,
+        fallback=fallback,
         trust_code=trust_code,
     )
     deployment = resolve(describe_defaulting_to_fastest(source, overrides))
@@ -64,10 +69,11 @@ def run(
         if len(items) > 1 or not failures:
             load_seconds = run_start - load_start
             run_milliseconds = (time.perf_counter() - run_start) * 1000
-            status(
+            line = (
                 f"{task.backend_name} on {task.device}, {task.precision}: "
                 f"loaded in {load_seconds:.1f} s, ran in {run_milliseconds:.0f} ms"
             )
+            status(with_verdict(line, task.verification))
     if failures:
         raise typer.Exit(2)
 

@@ -28,6 +28,8 @@ def serve(
     threads: flags.Threads = None,
     backend_option: flags.BackendOption = None,
     no_rebuild: flags.NoRebuild = False,
+    verify: flags.Verify = None,
+    fallback: flags.Fallback = None,
     trust_code: flags.TrustCode = False,
 ) -> None:
     """Serve models over HTTP, in the Open Inference Protocol and OpenAI's API."""
@@ -50,6 +52,8 @@ def serve(
             threads=threads,
             backend_options=backend_option,
             no_rebuild=no_rebuild,
+            verify=verify,
+            fallback=fallback,
             trust_code=trust_code,
         )
         descriptions.append(describe(source, overrides))

@@ -46,6 +46,8 @@ def tune(
     threads: flags.Threads = None,
     backend_option: flags.BackendOption = None,
     option: flags.Option = None,
+    verify: flags.Verify = None,
+    fallback: flags.Fallback = None,
     trust_code: flags.TrustCode = False,
     as_json: flags.Json = False,
 ) -> None:
@@ -65,6 +67,8 @@ def tune(
         threads=threads,
         backend_options=backend_option,
         options=option,
+        verify=verify,
+        fallback=fallback,
         trust_code=trust_code,
     )
     report = search_deployments(

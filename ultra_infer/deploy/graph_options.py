@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ultra_infer.base.errors import ConfigError
-from ultra_infer.contract.option import USUAL_DEVICE, RuntimeOption
+from ultra_infer.contract.option import USUAL_DEVICE, VERIFY_FIRST, RuntimeOption
 from ultra_infer.deploy.building import Model
 from ultra_infer.deploy.description import Description
 from ultra_infer.deploy.schema import DeploymentSettings, GraphSettings, RoleSettings
@@ -80,6 +80,8 @@ def _runtime_option(path: Path, deployment: DeploymentSettings, role: GraphSetti
         },
         defects=role.defects or deployment.defects or "apply",
         rebuild=deployment.rebuild,
+        verify=next(value for value in (role.verify, deployment.verify, VERIFY_FIRST) if value is not None),
+        fallback=(deployment.fallback or []) if role.fallback is None else role.fallback,
     )
 
 

@@ -13,7 +13,18 @@ from ultra_infer.sources.folder import ModelFolder
 from ultra_infer.sources.locating import local_path
 from ultra_infer.tasks.registry import TaskType
 
-INHERITED_KEYS = ("backend", "device", "precision", "threads", "backend_options", "defects", "residency", "prefetch")
+INHERITED_KEYS = (
+    "backend",
+    "device",
+    "precision",
+    "threads",
+    "backend_options",
+    "defects",
+    "verify",
+    "fallback",
+    "residency",
+    "prefetch",
+)
 """A pipeline's settings that each used deployment gets, unless it has its own."""
 
 _MODEL_KEYS = ("model", "graphs", "uses")

@@ -105,6 +105,17 @@ Backend = Annotated[str, AfterValidator(option.parse_backend)]
 Device = Annotated[str, AfterValidator(option.parse_device), _choice_schema(*option.DEVICES, suffix="(:[0-9]+)?")]
 Precision = Annotated[str, AfterValidator(option.parse_precision), _choice_schema(*option.PRECISIONS)]
 Defects = Annotated[str, AfterValidator(option.parse_defects), _choice_schema("apply", "ignore")]
+_SHARE = {"type": "number", "minimum": 0, "maximum": 1}
+Verify = Annotated[
+    str | float,
+    PlainValidator(option.parse_verify),
+    WithJsonSchema({"anyOf": [{"enum": [option.VERIFY_FIRST, option.VERIFY_OFF]}, _SHARE, {"type": "boolean"}]}),
+]
+Fallback = Annotated[
+    list[str],
+    PlainValidator(lambda value: list(option.parse_fallback(value))),
+    WithJsonSchema({"type": ["array", "string"], "items": {"type": "string"}}),
+]
 Residency = Annotated[str, AfterValidator(_parse_residency), _choice_schema(*RESIDENCIES)]
 TaskReference = Annotated[Any, PlainValidator(_parse_task), WithJsonSchema({"type": "string"})]
 Use = Annotated[Any, PlainValidator(_parse_use), WithJsonSchema({"type": ["string", "object"]})]
@@ -131,6 +142,10 @@ class GraphSettings(StrictModel):
     """By backend: that engine's own settings."""
     defects: Defects | None = None
     """ignore switches off the protection against an engine's known defects."""
+    verify: Verify | None = None
+    """Which answers other backends check: the first (the default), also a share of the later ones, or off."""
+    fallback: Fallback | None = None
+    """The backends, in order, that may take the nodes which the chosen backend refuses."""
 
 
 class RoleSettings(GraphSettings, Expected):

@@ -21,6 +21,7 @@ from ultra_infer.ir.tensor import Array
 from ultra_infer.runtime.graph_set import GraphSet
 from ultra_infer.runtime.runtime import Runtime
 from ultra_infer.runtime.selection import candidates, check_model
+from ultra_infer.runtime.verifying.verdict import Verification
 
 logger = logging.getLogger(__name__)
 
@@ -73,6 +74,12 @@ class DecoderRuntime:
     def is_loaded(self) -> bool:
         """Whether an engine holds the decoder now."""
         return self._runtime is not None
+
+    @property
+    def verification(self) -> Verification | None:
+        """The verdict on the runtime, or None if it is not loaded. This does not wait for a load."""
+        runtime = self._runtime
+        return None if runtime is None else runtime.verification
 
     def runtime(self) -> Runtime:
         """Return the runtime, which the first call loads."""

@@ -13,7 +13,7 @@ from pathlib import Path
 from ultra_infer.base.cache import Cache
 from ultra_infer.base.errors import ModelError, UnsupportedError
 from ultra_infer.base.progress import progress
-from ultra_infer.contract.option import RuntimeOption
+from ultra_infer.contract.option import VERIFY_OFF, RuntimeOption
 from ultra_infer.ir.arrays import read_arrays
 from ultra_infer.models.recipes import DiffusersPipeline, ExportRecipe, recipe_as_json
 from ultra_infer.runtime.agreement import TOLERANCES, relative_error
@@ -97,7 +97,7 @@ def _check_against_pytorch(output: Path, model_name: str) -> None:
     """
     for inputs_file in sorted(output.rglob("*.inputs.npz")):
         outputs_file = inputs_file.with_name(inputs_file.name.replace("inputs", "outputs"))
-        with Runtime(RuntimeOption(inputs_file.with_name("model.onnx"))) as runtime:
+        with Runtime(RuntimeOption(inputs_file.with_name("model.onnx"), verify=VERIFY_OFF)) as runtime:
             actual = runtime.infer(read_arrays(inputs_file))
             expected = list(read_arrays(outputs_file).values())
             error = relative_error(actual, expected)

@@ -20,6 +20,7 @@ from ultra_infer.runtime.host_tensors import HostTensors
 from ultra_infer.runtime.residency import RESIDENCIES, Prefetch, RuntimePool
 from ultra_infer.runtime.runtime import Runtime, Trial
 from ultra_infer.runtime.signature import Expected, Signature, check_digest, check_names, report_missing
+from ultra_infer.runtime.verifying.verdict import Verification, gravest
 
 Observer: TypeAlias = Callable[[str, Mapping[str, Any], Sequence[Array]], None]
 """A function that is called with the role, the inputs and the outputs of a run."""
@@ -38,10 +39,11 @@ def parts_of(role: str, roles: Iterable[str]) -> list[str]:
 
 @dataclass(frozen=True)
 class _BackendInUse:
-    """The backend and the precision that a graph was last loaded or run with."""
+    """The backend and the precision that a graph was last loaded or run with, and the verdict on them."""
 
     name: str
     precision: str
+    verification: Verification | None
 
 
 class GraphSet:
@@ -51,8 +53,8 @@ class GraphSet:
 
     `residency`, `prefetch`, `program_cache`, `host_tensors` and `dumps` are the deployment file's keys of those names,
     which docs/deployment.md describes. `expected` has, by role, the `inputs`, `outputs` and `sha256` that a graph must
-    have. `trials` has, by role, what `backend="fastest"` times. With `lazy`, even resident graphs are not loaded
-    before their first use.
+    have. `trials` has, by role, the work that is verified at load and that `backend="fastest"` times. With `lazy`,
+    even resident graphs are not loaded before their first use.
     """
 
     def __init__(
@@ -113,6 +115,11 @@ class GraphSet:
         """The precisions in use, joined by '+' if they differ. A graph that was never loaded is loaded to find out."""
         return _join_distinct(self._backend_of(role).precision for role in self._options)
 
+    @property
+    def verification(self) -> Verification | None:
+        """Of the verdicts on the graphs so far, the one that needs the most attention. This loads nothing."""
+        return gravest(backend.verification for backend in list(self._backends.values()))
+
     def load(self, trials: "Mapping[str, Trial] | None" = None, only: str | None = None) -> None:
         """Add `trials`, and load all graphs now, or `only` that role. Only the residency `resident` loads ahead."""
         self._trials |= trials or {}
@@ -146,7 +153,7 @@ class GraphSet:
 
         with self._pool.use(role) as runtime:
             outputs = runtime.infer(inputs)
-            self._note_backend(role, runtime)  # With `fastest`, the first run may have changed it.
+            self._note_backend(role, runtime)  # The first run may change the backend, and brings the verdict.
         for graph_set, observe in _observers.get():
             if graph_set is self:
                 observe(role, inputs, outputs)
@@ -241,7 +248,7 @@ class GraphSet:
         return self._backends[role]
 
     def _note_backend(self, role: str, runtime: Runtime) -> None:
-        self._backends[role] = _BackendInUse(runtime.backend_name, runtime.precision)
+        self._backends[role] = _BackendInUse(runtime.backend_name, runtime.precision, runtime.verification)
 
     def _with_host_tensors(self, role: str | None, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """Return the inputs, with a host tensor for each that the role takes and the caller left out."""

@@ -32,7 +32,7 @@ class Assignment:
 
 
 @dataclass(frozen=True)
-class Layout:
+class NodeLayout:
     """How a graph is run. A node goes by its first output, so a layout also fits any part of its graph."""
 
     main: Assignment

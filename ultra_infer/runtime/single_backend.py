@@ -21,7 +21,7 @@ from ultra_infer.runtime.backend_handle import BackendHandle
 from ultra_infer.runtime.compilation import compile_model, convert_model
 from ultra_infer.runtime.defect_rules import apply_defect_rules, rules_for
 from ultra_infer.runtime.inputs import check_ranges
-from ultra_infer.runtime.layout import Assignment, Layout, Piece
+from ultra_infer.runtime.layout import Assignment, NodeLayout, Piece
 from ultra_infer.runtime.load_errors import explain_load_errors
 from ultra_infer.runtime.retry import CompileRetry, is_engine_limit
 from ultra_infer.runtime.selection import Candidate, check_support
@@ -46,7 +46,7 @@ class LoadedBackend:
     """A message for each known defect that affects the model and was not repaired."""
     memory_before: int | None
     """The bytes that were in use on the device before the load, if the backend can tell."""
-    layout: Layout
+    layout: NodeLayout
     """What was asked of which backend. It serves to load the model, or a part of it, in the same way again."""
     placement: tuple[Piece, ...]
     """Which nodes run where."""
@@ -92,7 +92,7 @@ def load_on(candidate: Candidate, option: RuntimeOption) -> LoadedBackend:
         precision=precision,
         warnings=tuple(f"{candidate.name} {warning}" for warning in warnings),
         memory_before=memory_before,
-        layout=Layout(Assignment(candidate.name, option.device, option.precision)),
+        layout=NodeLayout(Assignment(candidate.name, option.device, option.precision)),
         placement=(Piece(candidate.name, option.device, node_names),),
     )
 
@@ -150,4 +150,4 @@ def load_assigned(assignment: Assignment, graph: Graph, option: RuntimeOption) -
     if assignment.as_judge:
         settings = {backend.name: dict(backend.backend.judge_settings)}
         option = replace(option, backend_options=settings, shapes={}, defects="apply")
-    return replace(load_on(backend, option), layout=Layout(assignment))
+    return replace(load_on(backend, option), layout=NodeLayout(assignment))

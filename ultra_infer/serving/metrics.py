@@ -1,6 +1,11 @@
 """The Prometheus metrics that the route /metrics reports."""
 
+from collections.abc import Callable
+from functools import partial
+
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+
+from ultra_infer.runtime.verifying.verdict import STATUSES, Verification
 
 _SECONDS_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 _BATCH_SIZE_BUCKETS = (1, 2, 4, 8, 16, 32, 64, 128, 256)
@@ -61,3 +66,19 @@ class ServerMetrics:
             ["model", "kind"],
             registry=self.registry,
         )
+        self._verification = Gauge(
+            "ultra_infer_verification",
+            "1 for the status of the model's verification, and 0 for the others. All are 0 without a verdict.",
+            ["model", "status"],
+            registry=self.registry,
+        )
+
+    def watch_verification(self, model: str, current: Callable[[], Verification | None]) -> None:
+        """Report a model's verdict as `current` gives it at each scrape, since a later check may change it."""
+
+        def has_status(status: str) -> bool:
+            verification = current()
+            return verification is not None and verification.status == status
+
+        for status in STATUSES:
+            self._verification.labels(model, status).set_function(partial(has_status, status))

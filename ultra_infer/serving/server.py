@@ -9,6 +9,7 @@ from contextlib import closing, contextmanager, suppress
 import uvicorn
 
 from ultra_infer.base.errors import ConfigError
+from ultra_infer.runtime.verifying.verdict import with_verdict
 from ultra_infer.serving.app import create_app
 from ultra_infer.serving.service import ModelService
 
@@ -43,7 +44,8 @@ def serve(service: ModelService, host: str, port: int, report: Callable[[str], o
                 service.load()
                 for name, model in service.models.items():
                     task = model.task
-                    report(f"{name}: {task.task} with {task.backend_name} on {task.device}, {task.precision}")
+                    line = f"{name}: {task.task} with {task.backend_name} on {task.device}, {task.precision}"
+                    report(with_verdict(line, task.verification))
                 report("Ready")
                 server_stopped.wait()
         finally:

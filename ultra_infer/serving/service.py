@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from ultra_infer.base.errors import ConfigError, suggest
@@ -71,6 +72,7 @@ class ModelService:
         for name, description in self.descriptions.items():
             task = self._resources.enter_context(load_description(description))
             task.warm_up()
+            self.metrics.watch_verification(name, partial(getattr, task, "verification"))
             queue = RequestBatcher(name, runner_for(task, description), description.settings.serve, self.metrics)
             self._resources.callback(queue.close)
             self.models[name] = ServedModel(description, name, task, queue)

@@ -12,6 +12,7 @@ from ultra_infer.ir.tensor import Array
 from ultra_infer.runtime.graph_set import Observer
 from ultra_infer.tasks.benchmark import Benchmark
 from ultra_infer.tasks.conventions import Conventions
+from ultra_infer.runtime.verifying.verdict import Verification, gravest
 from ultra_infer.tasks.custom_task import CustomTask
 from ultra_infer.tasks.plan import Plan
 from ultra_infer.tasks.tuning import Tuning
@@ -133,6 +134,10 @@ class Pipeline(CustomTask):
     @property
     def precision(self) -> str:
         return _joined(task.precision for task in self.uses.values())
+
+    @property
+    def verification(self) -> Verification | None:
+        return gravest(task.verification for task in self.uses.values())
 
     def close(self) -> None:
         """Close every used task, even if one of them raises."""

@@ -19,6 +19,7 @@ from ultra_infer.base.errors import ConfigError, InferenceError, InputError, cho
 from ultra_infer.base.user_code import failing_the_item, failing_the_load
 from ultra_infer.ir.tensor import Array
 from ultra_infer.runtime.graph_set import GraphSet, Observer
+from ultra_infer.runtime.verifying.verdict import Verification
 from ultra_infer.tasks import options, results
 from ultra_infer.tasks.benchmark import Benchmark
 from ultra_infer.tasks.conventions import Conventions
@@ -279,6 +280,11 @@ class Task(ABC, Generic[Input, Result]):
     @property
     def precision(self) -> str:
         return self._graphs.precision
+
+    @property
+    def verification(self) -> Verification | None:
+        """Of the verdicts on the graphs, the one that needs the most attention. It is None before the first check."""
+        return self._graphs.verification
 
     def close(self) -> None:
         """Free the engines. A second call does nothing."""

@@ -16,7 +16,7 @@ from ultra_infer.base.errors import ConfigError, UnsupportedError
 from ultra_infer.base.importing import Code
 from ultra_infer.base.progress import progress
 from ultra_infer.base.schema_paths import map_paths
-from ultra_infer.contract.option import RuntimeOption
+from ultra_infer.contract.option import VERIFY_FIRST, RuntimeOption
 from ultra_infer.deploy.deployment import Deployment
 from ultra_infer.deploy.description import FOLDER_FILE, Description
 from ultra_infer.deploy.loading import check_deployment, load
@@ -176,6 +176,8 @@ def _graph_settings(path: Path, option: RuntimeOption) -> dict[str, Any]:
         "backend_options": option.backend_options,
         "shapes": shapes_as_yaml(option.shapes),
         "defects": None if option.defects == "apply" else option.defects,
+        "verify": None if option.verify == VERIFY_FIRST else option.verify,
+        "fallback": list(option.fallback),
     }
     return {key: value for key, value in settings.items() if value}
 

@@ -1,20 +1,29 @@
-"""The facts that `ultra-infer inspect` prints about a graph: what it is made of, and what each backend objects to."""
+"""The facts that `ultra-infer inspect` prints about a graph: what it is made of, and how backends take it."""
 
-import copy
+import contextlib
 import warnings
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from ultra_infer.base.errors import AccuracyWarning
+from ultra_infer.base.errors import AccuracyWarning, InferenceError, InputError
 from ultra_infer.contract import registry
-from ultra_infer.contract.option import FASTEST, RuntimeOption, parse_backend
+from ultra_infer.contract.option import FASTEST, VERIFY_OFF, RuntimeOption, parse_backend
 from ultra_infer.ir.graph import Graph
 from ultra_infer.ir.model_file import files_of
-from ultra_infer.ir.tensor import TensorInfo
+from ultra_infer.ir.shapes import ShapeRange
+from ultra_infer.ir.tensor import DYNAMIC, Array, TensorInfo
+from ultra_infer.runtime.inputs import sample_inputs
+from ultra_infer.runtime.layout import Piece
+from ultra_infer.runtime.loading import load
 from ultra_infer.runtime.runtime import Runtime
 from ultra_infer.runtime.selection import REFUSALS
+from ultra_infer.runtime.verifying.verdict import Verification
+from ultra_infer.runtime.verifying.verifier import Verifier
+
+_MADE_UP_SIZE = 32
+"""The size of a dynamic dimension other than the batch, in an input that is made up for a check."""
 
 
 @dataclass(frozen=True)
@@ -31,12 +40,19 @@ class GraphReport:
     """The number of nodes of each operator, the most common first."""
     objections: dict[str, list[str]]
     """For each backend, the reason why it refuses the graph, or else its accuracy warnings."""
+    placement: list[Piece]
+    """Where the nodes run with the deployment's own settings. It is empty if the graph is refused."""
+    verification: Verification | None
+    refusal: str | None
+    """Why the graph does not run with the deployment's own settings."""
 
     def to_dict(self) -> dict[str, Any]:
         """Return the report as a dict, for printing as JSON."""
         return vars(self) | {
             "inputs": [_tensor_as_dict(info) for info in self.inputs],
             "outputs": [_tensor_as_dict(info) for info in self.outputs],
+            "placement": [asdict(piece) for piece in self.placement],
+            "verification": self.verification and asdict(self.verification),
         }
 
 
@@ -66,6 +82,13 @@ def inspect_graph(option: RuntimeOption, only: str | None = None) -> GraphReport
         if attempt.signature is not None:
             inputs, outputs = attempt.signature
 
+    placement: list[Piece] = []
+    verification = refusal = None
+    try:
+        placement, verification = _place_and_verify(option)
+    except REFUSALS as error:
+        refusal = str(error)
+
     files = [path, *graph.weight_files] if graph else files_of(path)
     return GraphReport(
         path=path,
@@ -75,7 +98,35 @@ def inspect_graph(option: RuntimeOption, only: str | None = None) -> GraphReport
         outputs=outputs,
         operators=_count_operators(graph) if graph else {},
         objections=objections,
+        placement=placement,
+        verification=verification,
+        refusal=refusal,
     )
+
+
+def _place_and_verify(option: RuntimeOption) -> tuple[list[Piece], Verification | None]:
+    """Load the graph with its own settings, and return its pieces and its verdict. `fastest` goes by rank here.
+
+    Without a cached verdict, a made-up input is checked. That verdict is not stored, since a real input shows more.
+    """
+    option = option.snapshot()
+    with contextlib.closing(Verifier(load(option), option, stores_verdict=False)) as verifier:
+        is_unchecked = verifier.verification is None and verifier.watches_calls
+        inputs = _made_up_inputs(verifier.loaded.inputs, option) if is_unchecked else None
+        if inputs is not None:
+            with contextlib.suppress(InferenceError, InputError):  # Made-up values may not suit the model.
+                verifier.checked_call(lambda loaded: loaded.run(inputs), lambda outputs: (inputs, outputs))
+        return list(verifier.loaded.placement), verifier.verification
+
+
+def _made_up_inputs(infos: tuple[TensorInfo, ...], option: RuntimeOption) -> dict[str, Array] | None:
+    ranges = dict(option.shapes)
+    for info in infos:
+        if info.shape and info.name not in ranges:
+            batch, *sizes = info.shape
+            shape = [1 if batch == DYNAMIC else batch, *(_MADE_UP_SIZE if size == DYNAMIC else size for size in sizes)]
+            ranges[info.name] = ShapeRange.parse(shape)
+    return sample_inputs(infos, ranges)
 
 
 def _backends_to_try(only: str | None) -> list[str]:
@@ -86,8 +137,7 @@ def _backends_to_try(only: str | None) -> list[str]:
 
 def _try_loading(option: RuntimeOption, backend: str) -> _LoadAttempt:
     """Load the graph on a backend and close it again, catching the backend's refusal or its warnings."""
-    backend_option = copy.copy(option)
-    backend_option.backend = backend
+    backend_option = replace(option, backend=backend, fallback=(), verify=VERIFY_OFF)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", AccuracyWarning)
         try:

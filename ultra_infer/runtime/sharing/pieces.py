@@ -11,7 +11,7 @@ from ultra_infer.graph.scheduling import schedule
 from ultra_infer.ir.graph import Graph
 from ultra_infer.runtime import selection
 from ultra_infer.runtime.backend_handle import BackendHandle
-from ultra_infer.runtime.layout import Assignment, Layout
+from ultra_infer.runtime.layout import Assignment, NodeLayout
 from ultra_infer.runtime.sharing.custom_types import with_all_types
 from ultra_infer.runtime.sharing.shared_backend import SharedBackend
 from ultra_infer.runtime.single_backend import LoadedBackend, load_assigned
@@ -26,7 +26,7 @@ class Turn:
     outputs: Sequence[str]
 
 
-def load_layout(graph: Graph, layout: Layout, option: RuntimeOption) -> LoadedBackend:
+def load_layout(graph: Graph, layout: NodeLayout, option: RuntimeOption) -> LoadedBackend:
     """Load a graph, which may be a part of the option's model, as the layout says."""
     if not (layout.moved or layout.exposed or layout.plain_state):
         return replace(load_assigned(layout.main, graph, option), layout=layout)
@@ -42,7 +42,7 @@ def load_layout(graph: Graph, layout: Layout, option: RuntimeOption) -> LoadedBa
     return joined
 
 
-def dataflow_for(graph: Graph, layout: Layout, option: RuntimeOption, others: Iterable[Assignment] = ()) -> Dataflow:
+def dataflow_for(graph: Graph, layout: NodeLayout, option: RuntimeOption, others: Iterable[Assignment] = ()) -> Dataflow:
     """Return a dataflow that cuts only at tensors which the layout's backends, and `others`, can all pass."""
     assignments = {layout.main, *layout.moved.values(), *others}
     supports = [
@@ -55,7 +55,7 @@ def dataflow_for(graph: Graph, layout: Layout, option: RuntimeOption, others: It
     return Dataflow(graph, dtypes, not_copied)
 
 
-def plan_turns(flow: Dataflow, layout: Layout) -> list[Turn]:
+def plan_turns(flow: Dataflow, layout: NodeLayout) -> list[Turn]:
     """Return the fewest pieces in which the layout's backends can run the graph, in order."""
     owners = {group: assignment_of(group, layout) for group in flow.groups}
     turns = []
@@ -67,7 +67,7 @@ def plan_turns(flow: Dataflow, layout: Layout) -> list[Turn]:
     return turns or [Turn(layout.main, [], list(dict.fromkeys(flow.outputs)))]
 
 
-def assignment_of(group: NodeGroup, layout: Layout) -> Assignment:
+def assignment_of(group: NodeGroup, layout: NodeLayout) -> Assignment:
     """Return what runs a group. If any of its nodes is moved, all of them go along."""
     for node in group.nodes:
         if first_output(node) in layout.moved:
@@ -75,7 +75,7 @@ def assignment_of(group: NodeGroup, layout: Layout) -> Assignment:
     return layout.main
 
 
-def join_pieces(graph: Graph, pieces: Sequence[LoadedBackend], layout: Layout) -> LoadedBackend:
+def join_pieces(graph: Graph, pieces: Sequence[LoadedBackend], layout: NodeLayout) -> LoadedBackend:
     """Return the loaded pieces as one backend, which owns them. It has the main backend's name, if that has a piece."""
     main_piece = next((piece for piece in pieces if piece.layout.main == layout.main), pieces[0])
     return replace(

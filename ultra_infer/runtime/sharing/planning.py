@@ -16,7 +16,7 @@ from ultra_infer.graph.dataflow import Dataflow, describe_nodes, first_output
 from ultra_infer.graph.rewriting import inline_functions
 from ultra_infer.ir.graph import Graph
 from ultra_infer.runtime import selection
-from ultra_infer.runtime.layout import Assignment, Layout
+from ultra_infer.runtime.layout import Assignment, NodeLayout
 from ultra_infer.runtime.selection import REFUSALS, Candidate
 from ultra_infer.runtime.sharing.custom_types import with_all_types
 from ultra_infer.runtime.sharing.pieces import Turn, dataflow_for, load_layout, plan_turns
@@ -47,10 +47,14 @@ def takers_in_order(option: RuntimeOption, ranked: Sequence[Candidate]) -> list[
                 with contextlib.suppress(BackendUnavailableError):
                     takers.append(_assign(selection.candidate(name, device_option), device_option))
     elif option.backend in (None, FASTEST):
-        cpu_backends = selection.available(on_cpu)[0]
-        takers += [_assign(backend, on_cpu) for backend in selection.by_rank(cpu_backends)]
-        takers += [_assign(backend, on_cpu) for backend in cpu_backends if backend.support.last_resort]
+        takers += [_assign(backend, on_cpu) for backend in automatic_fallback(option)]
     return list(dict.fromkeys(takers))
+
+
+def automatic_fallback(option: RuntimeOption) -> list[Candidate]:
+    """Return the CPU's backends as automatic selection offers them nodes: by rank, and then those of last resort."""
+    backends, _ = selection.available(replace(option, device="cpu"))
+    return [*selection.by_rank(backends), *(backend for backend in backends if backend.support.last_resort)]
 
 
 def _assign(backend: Candidate, option: RuntimeOption) -> Assignment:
@@ -66,7 +70,7 @@ def load_shared(option: RuntimeOption, takers: Sequence[Assignment]) -> LoadedBa
     key = [option.cache_key(), takers, engines]
 
     stored = cache.read(_CACHE_SECTION, key)
-    layout = Layout.from_json(stored) if stored else find_layout(graph, takers, option)
+    layout = NodeLayout.from_json(stored) if stored else find_layout(graph, takers, option)
     loaded = load_layout(graph, layout, option)
     if not option.fallback and all(piece.device != option.device for piece in loaded.placement):
         loaded.handle.close()
@@ -77,11 +81,11 @@ def load_shared(option: RuntimeOption, takers: Sequence[Assignment]) -> LoadedBa
     return loaded
 
 
-def find_layout(graph: Graph, takers: Sequence[Assignment], option: RuntimeOption) -> Layout:
+def find_layout(graph: Graph, takers: Sequence[Assignment], option: RuntimeOption) -> NodeLayout:
     """Return a layout whose pieces all load. Raise UnsupportedError, naming the node, if the last taker refuses one."""
     graph = with_all_types(graph, option)
     fallback = tuple(dict.fromkeys(taker.backend for taker in takers[1:]))
-    layout = Layout(takers[0], fallback=fallback)
+    layout = NodeLayout(takers[0], fallback=fallback)
     accepted: set[object] = set()
     searches = 0
     while True:
@@ -104,7 +108,7 @@ def find_layout(graph: Graph, takers: Sequence[Assignment], option: RuntimeOptio
 
 
 def _first_refused_turn(
-    flow: Dataflow, layout: Layout, option: RuntimeOption, accepted: set[object]
+    flow: Dataflow, layout: NodeLayout, option: RuntimeOption, accepted: set[object]
 ) -> tuple[Turn, Exception] | None:
     """Load the pieces one at a time, and return the first that is refused. `accepted` remembers those that loaded."""
     for turn in plan_turns(flow, layout):
@@ -119,7 +123,7 @@ def _first_refused_turn(
     return None
 
 
-def _describe(layout: Layout, graph: Graph, piece_count: int) -> str:
+def _describe(layout: NodeLayout, graph: Graph, piece_count: int) -> str:
     moved_nodes: dict[Assignment, list[onnx.NodeProto]] = {}
     for node in inline_functions(graph).model.graph.node:
         if first_output(node) in layout.moved:

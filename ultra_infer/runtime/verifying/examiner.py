@@ -7,6 +7,7 @@
 Each disputed part that noise does not explain is put to the vote. After any repair, the whole is compared again.
 """
 
+import contextlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -19,7 +20,7 @@ from ultra_infer.graph.dataflow import Dataflow, describe_nodes, first_output
 from ultra_infer.ir.graph import Graph
 from ultra_infer.ir.tensor import Array
 from ultra_infer.runtime import selection
-from ultra_infer.runtime.layout import Assignment, Layout
+from ultra_infer.runtime.layout import Assignment, NodeLayout
 from ultra_infer.runtime.sharing.custom_types import with_all_types
 from ultra_infer.runtime.sharing.pieces import assignment_of, dataflow_for
 from ultra_infer.runtime.verifying import pinning
@@ -44,15 +45,21 @@ class Finding:
     """The outcome of one check."""
 
     verification: Verification
-    layout: Layout
+    layout: NodeLayout
     """The suspect's layout, with any repairs."""
+
+
+@dataclass(frozen=True)
+class _Repair:
+    fault: str
+    remedy: str
 
 
 @dataclass
 class _Notes:
-    """A sentence for each disputed part of one examination, by how the dispute ended."""
+    """A note on each disputed part of one examination, by how the dispute ended."""
 
-    repairs: list[str] = field(default_factory=list)
+    repairs: list[_Repair] = field(default_factory=list)
     doubts: list[str] = field(default_factory=list)
     acquittals: list[str] = field(default_factory=list)
 
@@ -106,7 +113,7 @@ class Examiner:
         data = data_tensors(self._flow.graph) | pinning.reached_by_chance(self._flow)
         return data | {pinning.given_name(name) for name in data}
 
-    def _settle_disputes(self, suspect: Opinion) -> Layout:
+    def _settle_disputes(self, suspect: Opinion) -> NodeLayout:
         """Account for the suspect's differences in the notes, and return its layout with any repairs."""
         drawn = pinning.random_tensors(self._flow)
         at_jumps = pinning.tensors_at_jumps(self._flow, self._data)
@@ -123,7 +130,7 @@ class Examiner:
                 return layout
         return self._settle_as_a_whole(suspect)
 
-    def _search(self, suspect: Opinion, pins: Sequence[str]) -> Layout | None:
+    def _search(self, suspect: Opinion, pins: Sequence[str]) -> NodeLayout | None:
         """Settle each disputed part of the graph with these tensors pinned. Return None if there is none."""
         try:
             graph, inputs, judge = self._pin(pins)
@@ -152,7 +159,7 @@ class Examiner:
         graph = pinning.pinned(self._flow, names)
         return graph, inputs, run_once(graph, inputs, layout, self._option)
 
-    def _settle_part(self, part: DisputedPart, layout: Layout) -> Layout:
+    def _settle_part(self, part: DisputedPart, layout: NodeLayout) -> NodeLayout:
         place = describe_nodes(part.nodes)
         has_added_up = is_reduced(self._precision) and len(part.nodes) > _LONGEST_FUSION
         if has_added_up or self._noise_explains(part.graph, part.inputs, part.suspect.outputs, part.judge):
@@ -164,16 +171,29 @@ class Examiner:
             self._note_that_suspect_stands(vote, part.suspect, place)
             return layout
 
-        fault = f"{_names(vote.against)} outvoted {part.suspect.name} at {place}"
-        unfused = self._with_optimiser_kept_off(part, layout)
-        if unfused is not None:
-            self._notes.repairs.append(f"{fault}, so its optimiser is kept off that place")
-            return unfused
-        taker = self._taker(vote, part.suspect)
-        self._notes.repairs.append(f"{fault}, so {_describe_taker(taker)} runs that")
-        return _with_nodes_moved(layout, part.nodes, taker)
+        fault = f"{_names(vote.against, part.suspect)} outvoted {part.suspect.name} at {place}"
+        repaired, remedy = self._repair(part, layout, self._taker(vote, part.suspect))
+        self._notes.repairs.append(_Repair(fault, remedy))
+        return repaired
 
-    def _settle_as_a_whole(self, suspect: Opinion) -> Layout:
+    def _repair(self, part: DisputedPart, layout: NodeLayout, taker: Assignment) -> tuple[NodeLayout, str]:
+        """Return the layout with the mildest change that makes the part right, and words for that change."""
+        remedies = []
+        inner = [name for group in part.groups[:-1] for name in group.writes if name not in layout.exposed]
+        if inner:
+            unfused = replace(layout, exposed=(*layout.exposed, *inner))
+            remedies.append((unfused, "its optimiser is kept off that place"))
+        if len(part.groups) > 1:
+            remedies += [_move(layout, group.nodes, taker) for group in (part.groups[-1], part.groups[0])]
+
+        for repaired, remedy in remedies:
+            with contextlib.suppress(*FAILURES):
+                answer = run_once(part.graph, part.inputs, repaired, self._option).outputs
+                if not differing(answer, part.judge.outputs, self._precision):
+                    return repaired, remedy
+        return _move(layout, part.nodes, taker)
+
+    def _settle_as_a_whole(self, suspect: Opinion) -> NodeLayout:
         """Vote on the whole model, for a difference that none of its parts shows."""
         wrong = differing(suspect.outputs, self._judge.outputs, self._precision)
         makers = [node for node in self._flow.graph.model.graph.node if set(wrong) & set(node.output)]
@@ -183,32 +203,19 @@ class Examiner:
         if not vote.is_outvoted:
             self._note_that_suspect_stands(vote, suspect, place)
             return suspect.layout
-        fault = f"{_names(vote.against)} outvoted {suspect.name} at {place}, and no part of the model shows why"
-        taker = self._taker(vote, suspect)
-        layout = _with_nodes_moved(suspect.layout, self._flow.nodes, taker)
-        self._notes.repairs.append(f"{fault}, so {_describe_taker(taker)} runs that")
+        fault = f"{_names(vote.against, suspect)} outvoted {suspect.name} at {place}, for no cause that a part shows"
+        layout, remedy = _move(suspect.layout, self._flow.nodes, self._taker(vote, suspect))
+        self._notes.repairs.append(_Repair(fault, remedy))
         if layout == suspect.layout:
-            raise self._refusal(suspect, "and that did not help")
+            raise self._refusal(suspect, "and no repair helps")
         return layout
 
     def _note_that_suspect_stands(self, vote: Vote, suspect: Opinion, place: str) -> None:
-        judge = self._judge.name
+        judge = _names([self._judge], suspect)
         if vote.backer is not None:
             self._notes.acquittals.append(f"except at {place}, where {vote.backer.name} sides with {suspect.name}")
         else:
             self._notes.doubts.append(f"{suspect.name} and {judge} differ at {place}, and no third backend decides")
-
-    def _with_optimiser_kept_off(self, part: DisputedPart, layout: Layout) -> Layout | None:
-        """Return the layout with the part's inner tensors exposed, if that makes the part right."""
-        inner = [name for group in part.groups[:-1] for name in group.writes if name not in layout.exposed]
-        if not inner:
-            return None
-        unfused = replace(layout, exposed=(*layout.exposed, *inner))
-        try:
-            answer = run_once(part.graph, part.inputs, unfused, self._option).outputs
-        except FAILURES:
-            return None
-        return None if differing(answer, part.judge.outputs, self._precision) else unfused
 
     def _taker(self, vote: Vote, suspect: Opinion) -> Assignment:
         """Return the judge that should run nodes which the suspect gets wrong: a fallback if any, and a quick one."""
@@ -220,7 +227,7 @@ class Examiner:
         )
         return Assignment(name, "cpu", as_judge=name in suspect.backends)
 
-    def _run_repaired(self, layout: Layout, suspect: Opinion) -> Opinion:
+    def _run_repaired(self, layout: NodeLayout, suspect: Opinion) -> Opinion:
         """Return the whole model's outputs after the repairs. A named backend must keep a node, or have a fallback."""
         may_be_replaced = self._option.backend in (None, FASTEST) or bool(self._option.fallback)
         keeps_a_node = any(assignment_of(group, layout).backend == layout.main.backend for group in self._flow.groups)
@@ -244,39 +251,40 @@ class Examiner:
 
     def _finding(self, suspect: Opinion) -> Finding:
         notes = self._notes
+        repairs = [f"{repair.fault}, so {repair.remedy}" for repair in notes.repairs]
         status: Status
         if notes.doubts:
-            status, detail = "undecided", _summary(notes.doubts + notes.repairs)
+            status, detail = "undecided", _summary(notes.doubts + repairs)
         elif notes.repairs:
-            status, detail = "repaired", _summary(notes.repairs)
+            status, detail = "repaired", _summary(repairs)
         else:
-            judge = self._judge.name
-            if self._judge.backends == suspect.backends:
-                judge += ", run plainly on the CPU,"
+            judge = _names([self._judge], suspect)
             status, detail = "agreed", ", ".join([f"{judge} gives the same answer", *notes.acquittals[:1]])
         return Finding(Verification(status, detail), suspect.layout)
 
     def _refusal(self, suspect: Opinion, reason: str) -> OutvotedError:
-        faults = [repair.rpartition(", so ")[0] for repair in self._notes.repairs]
+        faults = [repair.fault for repair in self._notes.repairs]
         return OutvotedError(f"{suspect.layout.main.backend} gets this model wrong: {_summary(faults)}, {reason}.")
 
 
-def _following_noise(layout: Layout) -> Layout:
+def _following_noise(layout: NodeLayout) -> NodeLayout:
     """Return a judge's layout for a graph with noise, in which a shaken node writes to another name."""
     renamed = {f"{name}/exact": assignment for name, assignment in layout.moved.items()}
     return replace(layout, moved={**layout.moved, **renamed})
 
 
-def _with_nodes_moved(layout: Layout, nodes: Sequence[onnx.NodeProto], taker: Assignment) -> Layout:
-    return replace(layout, moved={**layout.moved, **{first_output(node): taker for node in nodes}})
+def _move(layout: NodeLayout, nodes: Sequence[onnx.NodeProto], taker: Assignment) -> tuple[NodeLayout, str]:
+    """Return the layout with the nodes given to `taker`, and words for that."""
+    moved = {**layout.moved, **{first_output(node): taker for node in nodes}}
+    name = f"{taker.backend} without its optimiser" if taker.as_judge else taker.backend
+    return replace(layout, moved=moved), f"{name} runs {describe_nodes(nodes)}"
 
 
-def _describe_taker(taker: Assignment) -> str:
-    return f"{taker.backend} without its optimiser" if taker.as_judge else taker.backend
-
-
-def _names(opinions: Sequence[Opinion]) -> str:
-    return " and ".join(opinion.name for opinion in opinions)
+def _names(judges: Sequence[Opinion], suspect: Opinion) -> str:
+    """Return the judges' names for a message, in which the suspect's own engine must not read as the suspect."""
+    return " and ".join(
+        f"a plain run of {judge.name}" if judge.backends == suspect.backends else judge.name for judge in judges
+    )
 
 
 def _summary(sentences: Sequence[str], limit: int = 3) -> str:

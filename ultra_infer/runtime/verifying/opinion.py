@@ -7,7 +7,7 @@ from ultra_infer.base.errors import InferenceError, InputError
 from ultra_infer.contract.option import RuntimeOption
 from ultra_infer.ir.graph import Graph
 from ultra_infer.ir.tensor import Array
-from ultra_infer.runtime.layout import Layout
+from ultra_infer.runtime.layout import NodeLayout
 from ultra_infer.runtime.selection import REFUSALS
 from ultra_infer.runtime.sharing.pieces import load_layout
 from ultra_infer.runtime.single_backend import LoadedBackend
@@ -21,7 +21,7 @@ FAILURES = (*REFUSALS, *RUN_FAILURES)
 class Opinion:
     """What the backends of one layout computed."""
 
-    layout: Layout
+    layout: NodeLayout
     outputs: Mapping[str, Array]
     backends: tuple[str, ...]
     """The backends that ran at least one node."""
@@ -39,7 +39,7 @@ def opinion_of(loaded: LoadedBackend, outputs: Mapping[str, Array]) -> Opinion:
     return Opinion(loaded.layout, outputs, backends, has_known_defect=bool(loaded.warnings))
 
 
-def run_once(graph: Graph, inputs: Mapping[str, Array], layout: Layout, option: RuntimeOption) -> Opinion:
+def run_once(graph: Graph, inputs: Mapping[str, Array], layout: NodeLayout, option: RuntimeOption) -> Opinion:
     """Load a graph, run it on those of `inputs` that it takes, and close it. This may raise one of `FAILURES`."""
     loaded = load_layout(graph, layout, option)
     try:

@@ -14,7 +14,7 @@ from ultra_infer.ir.graph import Graph
 from ultra_infer.ir.tensor import Array
 from ultra_infer.runtime import selection
 from ultra_infer.runtime.judges import installed_judges, judge_classes
-from ultra_infer.runtime.layout import Assignment, Layout
+from ultra_infer.runtime.layout import Assignment, NodeLayout
 from ultra_infer.runtime.selection import REFUSALS
 from ultra_infer.runtime.sharing.custom_types import with_all_types
 from ultra_infer.runtime.sharing.pieces import load_layout
@@ -48,7 +48,7 @@ class Vote:
 class Panel:
     """Asks the judges about one model, whose own backend is the suspect. A judge stays loaded until `release`."""
 
-    def __init__(self, graph: Graph, suspect: Layout, suspect_backends: Collection[str], option: RuntimeOption) -> None:
+    def __init__(self, graph: Graph, suspect: NodeLayout, suspect_backends: Collection[str], option: RuntimeOption) -> None:
         self._graph = graph
         self._suspect = suspect
         self._suspect_backends = set(suspect_backends)
@@ -71,7 +71,7 @@ class Panel:
             self.release()
 
         reasons: list[str] = []
-        failed: Layout | None = None
+        failed: NodeLayout | None = None
         for judge in self._load_judges(inputs, reasons):
             self._loaded_judge = judge
             try:
@@ -103,7 +103,7 @@ class Panel:
             if judge.backend in first.backends:
                 continue
             try:
-                opinion = run_once(graph, inputs, Layout(judge), self._option)
+                opinion = run_once(graph, inputs, NodeLayout(judge), self._option)
             except FAILURES as error:
                 logger.debug("%s has no vote: %s", judge, error)
                 continue
@@ -123,7 +123,7 @@ class Panel:
         """
         has_loaded_any = False
         for assignment in self._judges_in_order(inputs):
-            judge = self._load_judge(Layout(assignment), reasons)
+            judge = self._load_judge(NodeLayout(assignment), reasons)
             if judge is not None:
                 has_loaded_any = True
                 yield judge
@@ -138,7 +138,7 @@ class Panel:
             if judge is not None:
                 yield judge
 
-    def _load_judge(self, layout: Layout, reasons: list[str]) -> LoadedBackend | None:
+    def _load_judge(self, layout: NodeLayout, reasons: list[str]) -> LoadedBackend | None:
         """Return the model loaded for judging, or None if it is refused or the judge would have no vote."""
         try:
             judge = load_layout(self._graph, layout, self._option)
@@ -186,7 +186,7 @@ class Panel:
         has_other_settings = any(judge_classes()[name].judge_settings for name in judges)
         return judges == self._suspect_backends and is_plain_run and not has_other_settings
 
-    def _raise_if_a_node_must_fail(self, inputs: Mapping[str, Array], failed: Layout) -> None:
+    def _raise_if_a_node_must_fail(self, inputs: Mapping[str, Array], failed: NodeLayout) -> None:
         """Find the node at which a judge fails. Raise InferenceError if a second fails there too, and none passes."""
         flow = Dataflow(with_all_types(self._graph, self._option))
 
@@ -211,7 +211,7 @@ class Panel:
         errors = []
         for judge in installed_judges(self._option):
             try:
-                run_once(flow.cut(culprit, flow.outputs_of(culprit)), values, Layout(judge), self._option)
+                run_once(flow.cut(culprit, flow.outputs_of(culprit)), values, NodeLayout(judge), self._option)
             except RUN_FAILURES as error:
                 errors.append(error)
             except REFUSALS:

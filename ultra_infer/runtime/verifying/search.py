@@ -15,7 +15,7 @@ from ultra_infer.contract.option import RuntimeOption
 from ultra_infer.graph.dataflow import Dataflow, NodeGroup
 from ultra_infer.ir.graph import Graph
 from ultra_infer.ir.tensor import DYNAMIC, Array, TensorInfo, looks_like_shape
-from ultra_infer.runtime.layout import Layout
+from ultra_infer.runtime.layout import NodeLayout
 from ultra_infer.runtime.verifying.opinion import FAILURES, Opinion, run_once
 from ultra_infer.runtime.verifying.tolerance import differing
 
@@ -46,7 +46,7 @@ class DisputeSearch:
         self,
         flow: Dataflow,
         inputs: Mapping[str, Array],
-        suspect: Layout,
+        suspect: NodeLayout,
         judge: Opinion,
         option: RuntimeOption,
         precision: str,

@@ -2,14 +2,14 @@
 
 import functools
 import importlib.metadata
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Literal, TypeAlias
 
 from ultra_infer.base.machine import cpu_name
 from ultra_infer.contract.option import RuntimeOption
 from ultra_infer.runtime import selection
-from ultra_infer.runtime.layout import Layout
+from ultra_infer.runtime.layout import NodeLayout
 
 Status: TypeAlias = Literal["agreed", "skipped", "repaired", "undecided"]
 STATUSES: tuple[Status, ...] = ("agreed", "skipped", "repaired", "undecided")
@@ -29,12 +29,23 @@ class Verification:
         return f"{self.status}: {self.detail}"
 
 
+def gravest(verifications: Iterable[Verification | None]) -> Verification | None:
+    """Return the first verdict of those that need the most attention, or None if there is no verdict yet."""
+    given = [verification for verification in verifications if verification is not None]
+    return max(given, key=lambda verification: STATUSES.index(verification.status), default=None)
+
+
+def with_verdict(status_line: str, verification: Verification | None) -> str:
+    """Return a status line with the verdict at its end, if there is one."""
+    return status_line if verification is None else f"{status_line}; verification: {verification.status}"
+
+
 @dataclass(frozen=True)
 class StoredVerdict:
     """All that a later load needs in order not to check again."""
 
     verification: Verification
-    layout: Layout
+    layout: NodeLayout
     """The layout with its repairs."""
     checks_left: Mapping[str, int]
     """For plain calls and for a state's steps, how many more may be checked before the verdict is final."""
@@ -43,7 +54,7 @@ class StoredVerdict:
 class VerdictCache:
     """The cached verdict on one model with one option, in the layout that selection gave it, on this machine."""
 
-    def __init__(self, option: RuntimeOption, layout: Layout) -> None:
+    def __init__(self, option: RuntimeOption, layout: NodeLayout) -> None:
         self._cache = option.cache()
         self._label = repr(option.graph())
         assignments = dict.fromkeys([layout.main, *layout.moved.values()])
@@ -61,7 +72,7 @@ class VerdictCache:
         if not stored:
             return None
         verification = Verification(stored["status"], stored["detail"])
-        return StoredVerdict(verification, Layout.from_json(stored["layout"]), stored["checks_left"])
+        return StoredVerdict(verification, NodeLayout.from_json(stored["layout"]), stored["checks_left"])
 
     def write(self, verdict: StoredVerdict) -> None:
         """Store the verdict, in place of any earlier one."""

@@ -19,7 +19,7 @@ from ultra_infer.contract.option import VERIFY_OFF, RuntimeOption
 from ultra_infer.graph.precision import stored_precision
 from ultra_infer.ir.graph import Graph
 from ultra_infer.ir.tensor import Array, TensorInfo, dtype_kind
-from ultra_infer.runtime.layout import Layout
+from ultra_infer.runtime.layout import NodeLayout
 from ultra_infer.runtime.selection import REFUSALS
 from ultra_infer.runtime.sharing.pieces import load_layout
 from ultra_infer.runtime.single_backend import LoadedBackend
@@ -27,7 +27,7 @@ from ultra_infer.runtime.verifying.examiner import Examiner, Finding, OutvotedEr
 from ultra_infer.runtime.verifying.opinion import Opinion, opinion_of
 from ultra_infer.runtime.verifying.panel import NoJudgeError, Panel
 from ultra_infer.runtime.verifying.tolerance import lowest_precision
-from ultra_infer.runtime.verifying.verdict import STATUSES, StoredVerdict, VerdictCache, Verification
+from ultra_infer.runtime.verifying.verdict import StoredVerdict, VerdictCache, Verification, gravest
 
 logger = logging.getLogger(__name__)
 
@@ -61,10 +61,11 @@ class Hearing:
 class Verifier:
     """Decides which answers of one runtime are checked, and keeps the verdict.
 
-    `loaded` is the backend in use. It changes with a repair, so it is read anew for each call.
+    `loaded` is the backend in use. It changes with a repair, so it is read anew for each call. Without
+    `stores_verdict`, as for made-up inputs, a cached verdict is used but a new one does not vouch for later loads.
     """
 
-    def __init__(self, loaded: LoadedBackend, option: RuntimeOption) -> None:
+    def __init__(self, loaded: LoadedBackend, option: RuntimeOption, *, stores_verdict: bool = True) -> None:
         self.loaded = loaded
         self.verification: Verification | None = None
         self.refusal: OutvotedError | None = None
@@ -76,6 +77,7 @@ class Verifier:
         """Whether a call may need a check. If not, the runtime goes straight to the backend."""
 
         self._option = option
+        self._stores_verdict = stores_verdict
         self._random = random.Random()
         self._checks_left: dict[str, int] = {"calls": 0, "steps": 0}
         self._hearing: Hearing | None = None
@@ -232,7 +234,7 @@ class Verifier:
         all_wait = self.share == 1 or all(self._checks_left.values())
         return all_wait and not self._has_device_buffers
 
-    def _replace_backend(self, graph: Graph, layout: Layout) -> None:
+    def _replace_backend(self, graph: Graph, layout: NodeLayout) -> None:
         """Load the repaired layout. The old backend is kept until the end if calls, states or buffers may use it."""
         self._close_hearing()
         old = self.loaded
@@ -246,15 +248,16 @@ class Verifier:
     def _settle(self, route: Route, checks_left: int, verification: Verification) -> None:
         """Record a check's outcome. A later agreement does not take back an earlier repair or doubt."""
         earlier = self.verification
-        is_news = earlier is None or earlier.status == "skipped" or _outranks(verification, earlier)
-        if is_news:
+        if earlier is None or earlier.status == "skipped":
             self.verification = verification
-        elif earlier is not None and verification.status == "repaired":
+        elif earlier.status == verification.status == "repaired":
             self.verification = replace(earlier, detail=f"{earlier.detail}; {verification.detail}")
+        else:
+            self.verification = gravest([earlier, verification])
         has_changed = self.verification != earlier or self._checks_left[route] != checks_left
         self._set_checks_left(route, checks_left)
 
-        if has_changed and self.verification is not None:
+        if has_changed and self._stores_verdict and self.verification is not None:
             self._cache.write(StoredVerdict(self.verification, self.loaded.layout, self._checks_left))
         logger.log(logging.WARNING if verification.status == "repaired" else logging.INFO, "%s", verification.detail)
         if verification.status == "undecided":
@@ -278,10 +281,6 @@ class Verifier:
     def _set_checks_left(self, route: Route, count: int) -> None:
         self._checks_left[route] = count
         self.watches_calls = self.watches("calls")
-
-
-def _outranks(verification: Verification, other: Verification) -> bool:
-    return STATUSES.index(verification.status) > STATUSES.index(other.status)
 
 
 def _shows_little(inputs: Mapping[str, Array], answer: Mapping[str, Array]) -> bool:

@@ -28,6 +28,7 @@ from ultra_infer.ir.tensor import Array
 from ultra_infer.media.image import ChannelOrder, ImageLike
 from ultra_infer.media.tokenizer import Tokenizer
 from ultra_infer.models.conversion import default_context
+from ultra_infer.runtime.verifying.verdict import Verification, gravest
 from ultra_infer.runtime.graph_set import GraphSet, parts_of
 from ultra_infer.sources.folder import ModelFolder
 from ultra_infer.tasks.task import ItemError, Task
@@ -202,6 +203,11 @@ class TextGenerator(Task[Any, Generation]):
     def precision(self) -> str:
         """The decoder's precision. Asking for it loads the decoder."""
         return self._shared.decoder.runtime().precision
+
+    @property
+    def verification(self) -> Verification | None:
+        """Of the verdicts on the decoder and the other graphs, the one that needs the most attention."""
+        return gravest([self._shared.decoder.verification, super().verification])
 
     def close(self) -> None:
         """Free the graphs and all KV caches."""

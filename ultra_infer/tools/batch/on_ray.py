@@ -14,9 +14,10 @@ from pathlib import Path
 from typing import Any
 
 from ultra_infer.base.errors import InferenceError
-from ultra_infer.contract.option import FASTEST
+from ultra_infer.contract.option import FASTEST, RuntimeOption
 from ultra_infer.deploy.description import Description
 from ultra_infer.deploy.loading import load_description
+from ultra_infer.runtime.sharing.planning import automatic_fallback
 from ultra_infer.deploy.resolving import resolve
 from ultra_infer.tools.batch.rows import Row
 from ultra_infer.tools.batch.worker import BatchWorker, Outcome
@@ -54,7 +55,9 @@ def run_on_ray(
     runs_on_cpu = not needs.gpus and not needs.npus
     if description.settings.backend == FASTEST and runs_on_cpu:
         # Workers that each timed the backends would not agree, so the driver chooses for them.
-        worker_description = worker_description.with_settings(backend=_fastest_backend(description))
+        # The named backend may still share a graph that it does not take whole.
+        fallback = description.settings.fallback or [backend.name for backend in automatic_fallback(RuntimeOption())]
+        worker_description = worker_description.with_settings(backend=_fastest_backend(description), fallback=fallback)
 
     with connected(address, needs, workers) as worker_count:
         import ray.data
