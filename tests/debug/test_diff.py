@@ -44,7 +44,8 @@ def test_a_real_defect_is_found_and_saved_as_a_model_that_shows_it(tmp_path):
     assert [node.op_type for node in onnx.load(reproducer).graph.node] == ["Constant", "Resize"]
     expected = np.load(tmp_path / "out" / "expected.npz")["t26"]
     np.testing.assert_allclose(support.infer(reproducer, "reference", inputs)[0], expected, atol=1e-5)
-    assert np.abs(support.infer(reproducer, "openvino", inputs, defects="ignore")[0] - expected).max() > 1e-3
+    wrong = support.infer(reproducer, "openvino", inputs, defects="ignore", verify="off")[0]
+    assert np.abs(wrong - expected).max() > 1e-3
 
 
 def test_engines_that_agree_have_no_divergence(tmp_path):

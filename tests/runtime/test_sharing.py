@@ -115,7 +115,7 @@ def test_each_weight_goes_only_to_the_piece_that_reads_it(lacking, monkeypatch, 
 
 AWKWARD = {
     "a refused node on weights": (
-        "(float[n] y) { k = Constant<value_float = 4>() r = Sqrt(k) y = Mul(x, r) }",
+        "(float[n] y) { k = Constant<value_float = 4.0>() r = Sqrt(k) y = Mul(x, r) }",
         [("ort", "k r"), ("main", "y")],
         [[-8, 2, 18]],
     ),
@@ -127,13 +127,15 @@ AWKWARD = {
     ),
     "a branch": (
         """(float[n] y) { a = Abs(x) m = ReduceMax<keepdims = 0>(x) c = Cast<to = 9>(m)
-        i = If(c) <then_branch = t () => (float[n] p) { p = Sqrt(a) }, else_branch = e () => (float[n] q) { q = Neg(x) }>
+        i = If(c) <then_branch = t () => (float[n] p) { p = Sqrt(a) },
+                   else_branch = e () => (float[n] q) { q = Neg(x) }>
         y = Neg(i) }""",
         [("main", "a m c"), ("ort", "i"), ("main", "y")],
         [[-2, -1, -3]],
     ),
     "outputs that are inputs, constants or read again": (
-        "(float[n] x, float k, float[n] b, float[n] y) { k = Constant<value_float = 2>() a = Abs(x) b = Sqrt(a) y = Mul(b, k) }",
+        """(float[n] x, float k, float[n] b, float[n] y) {
+        k = Constant<value_float = 2.0>() a = Abs(x) b = Sqrt(a) y = Mul(b, k) }""",
         [("main", "k a"), ("ort", "b"), ("main", "y")],
         [[-4, 1, 9], 2, [2, 1, 3], [4, 2, 6]],
     ),
@@ -151,7 +153,9 @@ def test_awkward_graphs_are_shared(lacking, case):
 
 
 def test_a_custom_operator_whose_type_onnx_cannot_infer_moves_alone(lacking):
-    model = support.model("g (float[n] x) => (float[n] y) { a = Abs(x) b = com.microsoft.Gelu(a) c = Neg(b) y = Neg(c) }")
+    model = support.model(
+        "g (float[n] x) => (float[n] y) { a = Abs(x) b = com.microsoft.Gelu(a) c = Neg(b) y = Neg(c) }"
+    )
     model.opset_import.append(onnx.helper.make_opsetid("com.microsoft", 1))
     with support.runtime(model, **lacking("Gelu")) as runtime:
         assert pieces(runtime) == [("main", "a"), ("ort", "b"), ("main", "c y")]
@@ -170,7 +174,7 @@ def test_buffers_and_closing_work_on_a_shared_graph(lacking, monkeypatch):
     closed = []
     settings = lacking("Sqrt", verify="off")
     runtime = support.runtime(CHAIN, **settings)
-    monkeypatch.setattr(plugins.RefusesInSilence, "close", closed.append, raising=False)
+    monkeypatch.setattr(plugins.RefusesInSilence, "close", lambda self: closed.append(self))
     output = np.empty(3, np.float32)
     runtime.infer_into(X, {"y": output})
     np.testing.assert_array_equal(output, RIGHT)
@@ -208,7 +212,8 @@ def test_two_owners_take_as_few_turns_as_any_order_allows(nodes):
 
     def is_runnable(order):
         return all(
-            set(group.reads) <= {"t0"}.union(*(earlier.writes for earlier in order[:k])) for k, group in enumerate(order)
+            set(group.reads) <= {"t0"}.union(*(earlier.writes for earlier in order[:k]))
+            for k, group in enumerate(order)
         )
 
     turns = schedule(groups, owners)

@@ -106,10 +106,11 @@ def test_a_named_backend_that_would_keep_no_node_is_refused_with_the_nodes_name(
             assert runtime.backend_name == taker
 
 
-def test_a_fault_of_the_adapter_is_refused_with_the_outputs_node(install):
-    text = "g (float[3] x) => (float[3] y, float[3] z) { y = Abs(x) z = Neg(x) }"
-    with pytest.raises(ui.UnsupportedError, match=r"'y' \(Abs\)"):
-        support.infer(text, install("SwapsOutputs"), X)
+def test_a_fault_that_no_part_shows_is_refused_with_the_outputs_node(install):
+    model = support.model(CHAIN)
+    model.doc_string = "the whole"
+    with pytest.raises(ui.UnsupportedError, match=r"at the output of the node 'y' \(Add\)"):
+        support.infer(model, install("WrongOnlyWhenWhole"), X)
 
 
 def test_without_a_majority_it_warns_now_and_at_each_later_load(planted, monkeypatch):
@@ -161,7 +162,7 @@ def test_a_verdict_holds_only_for_its_model_and_settings():
     support.infer(CHAIN, "ort", X)
     with support.runtime(CHAIN, "ort", rebuild=False) as runtime:
         assert runtime.verification.status == "agreed"
-    others = [(CHAIN.replace("Neg", "Exp"), "ort", {}), (CHAIN, "openvino", {}), (CHAIN, "ort", {"precision": "fp16"})]
+    others = [(CHAIN.replace("Neg", "Exp"), "ort", {}), (CHAIN, "openvino", {}), (CHAIN, "ort", {"threads": 1})]
     for text, backend, settings in others:
         with support.runtime(text, backend, **settings) as runtime:
             assert runtime.verification is None
@@ -254,9 +255,10 @@ def test_an_index_out_of_range_is_an_error_on_openvino_when_every_call_is_checke
 # Exp(0) is 1 or a hair below it, which decides each of these.
 BORDERLINE = {
     "floor": "(float[n] y) { e = Exp(x) y = Floor(e) }",
-    "threshold": "(int64[1, ?] y) { e = Exp(x) k = Constant<value_float = 1>() b = GreaterOrEqual(e, k) y = NonZero(b) }",
+    "threshold": "(int64[1, ?] y) { e = Exp(x) c = Cos(x) b = GreaterOrEqual(e, c) y = NonZero(b) }",
     "tie": "(int64 y) { e = Exp(x) c = Cos(x) both = Concat<axis = 0>(e, c) y = ArgMax<keepdims = 0>(both) }",
-    "cancellation": "(float[n] y) { e = Exp(x) c = Cos(x) d = Sub(e, c) k = Constant<value_float = 1e6>() y = Mul(d, k) }",
+    "cancellation": """(float[n] y) {
+        e = Exp(x) c = Cos(x) d = Sub(e, c) k = Constant<value_float = 1e6>() y = Mul(d, k) }""",
 }
 
 
@@ -279,7 +281,9 @@ def test_a_tie_does_not_hide_a_fault_behind_it(planted):
         assert "'b' (Sqrt)" in runtime.verification.detail
 
 
-RANDOM = "g (float[n] x) => (float[n] y) { r = RandomUniformLike<low = 1.0, high = 4.0>(x) b = Mul(x, x) y = Add(r, b) }"
+RANDOM = (
+    "g (float[n] x) => (float[n] y) { r = RandomUniformLike<low = 1.0, high = 4.0>(x) b = Mul(x, x) y = Add(r, b) }"
+)
 
 
 def test_random_draws_are_no_disagreement(engine):

@@ -285,3 +285,14 @@ class RefusesInSilence(Plain):
         if any(node.op_type in os.environ["LACKS"].split() for node in option.graph().nodes()):
             raise RuntimeError("error 7")
         super().init(ui.RuntimeOption(option.graph()).snapshot())
+
+
+class WrongOnlyWhenWhole(Plain):
+    """A part that is cut out of a model has no doc_string."""
+
+    def init(self, option):
+        self.error = bool(option.graph().model.doc_string)
+        super().init(option)
+
+    def infer(self, inputs):
+        return [output + self.error for output in super().infer(inputs)]

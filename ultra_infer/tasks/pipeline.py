@@ -10,9 +10,9 @@ from ultra_infer.base.errors import suggest
 from ultra_infer.base.settings import SettingError
 from ultra_infer.ir.tensor import Array
 from ultra_infer.runtime.graph_set import Observer
+from ultra_infer.runtime.verifying.verdict import Verification, gravest
 from ultra_infer.tasks.benchmark import Benchmark
 from ultra_infer.tasks.conventions import Conventions
-from ultra_infer.runtime.verifying.verdict import Verification, gravest
 from ultra_infer.tasks.custom_task import CustomTask
 from ultra_infer.tasks.plan import Plan
 from ultra_infer.tasks.tuning import Tuning

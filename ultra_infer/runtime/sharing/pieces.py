@@ -42,7 +42,9 @@ def load_layout(graph: Graph, layout: NodeLayout, option: RuntimeOption) -> Load
     return joined
 
 
-def dataflow_for(graph: Graph, layout: NodeLayout, option: RuntimeOption, others: Iterable[Assignment] = ()) -> Dataflow:
+def dataflow_for(
+    graph: Graph, layout: NodeLayout, option: RuntimeOption, others: Iterable[Assignment] = ()
+) -> Dataflow:
     """Return a dataflow that cuts only at tensors which the layout's backends, and `others`, can all pass."""
     assignments = {layout.main, *layout.moved.values(), *others}
     supports = [

@@ -48,7 +48,9 @@ class Vote:
 class Panel:
     """Asks the judges about one model, whose own backend is the suspect. A judge stays loaded until `release`."""
 
-    def __init__(self, graph: Graph, suspect: NodeLayout, suspect_backends: Collection[str], option: RuntimeOption) -> None:
+    def __init__(
+        self, graph: Graph, suspect: NodeLayout, suspect_backends: Collection[str], option: RuntimeOption
+    ) -> None:
         self._graph = graph
         self._suspect = suspect
         self._suspect_backends = set(suspect_backends)
@@ -71,19 +73,21 @@ class Panel:
             self.release()
 
         reasons: list[str] = []
-        failed: NodeLayout | None = None
+        has_failed = False
         for judge in self._load_judges(inputs, reasons):
             self._loaded_judge = judge
             try:
                 return opinion_of(judge, judge.run(inputs))
             except RUN_FAILURES as error:
                 reasons.append(str(error))
-                failed = failed or judge.layout
-                self.release()
-        if failed is not None:
-            self._raise_if_a_node_must_fail(inputs, failed)
+            self.release()
+            if not has_failed:
+                self._raise_if_a_node_must_fail(inputs, judge.layout)
+            has_failed = True
         logger.info("no judge runs %r: %s", self._graph, "; ".join(reasons))
-        raise NoJudgeError("no other backend runs this input" if failed else "no other backend can judge this model")
+        raise NoJudgeError(
+            "no other backend runs this input" if has_failed else "no other backend can judge this model"
+        )
 
     def release(self) -> None:
         """Close the loaded judge, if there is one."""
@@ -187,7 +191,7 @@ class Panel:
         return judges == self._suspect_backends and is_plain_run and not has_other_settings
 
     def _raise_if_a_node_must_fail(self, inputs: Mapping[str, Array], failed: NodeLayout) -> None:
-        """Find the node at which a judge fails. Raise InferenceError if a second fails there too, and none passes."""
+        """Find the node at which a judge fails. Raise InferenceError if the first two judges that load it both fail."""
         flow = Dataflow(with_all_types(self._graph, self._option))
 
         def fails_within(length: int) -> bool:
@@ -217,13 +221,12 @@ class Panel:
             except REFUSALS:
                 continue
             else:
-                if not self._repeats_suspect({judge.backend}):
-                    return
-        if len(errors) >= 2:
-            raise InferenceError(
-                f"this input makes {describe_nodes(culprit[0].nodes)} fail, although "
-                f"{self._suspect.main.backend} gave an answer. {errors[0]}"
-            )
+                return
+            if len(errors) == 2:
+                raise InferenceError(
+                    f"this input makes {describe_nodes(culprit[0].nodes)} fail, although "
+                    f"{self._suspect.main.backend} gave an answer. {errors[0]}"
+                )
 
 
 def _is_small(graph: Graph, inputs: Mapping[str, Array]) -> bool:

@@ -28,8 +28,8 @@ from ultra_infer.ir.tensor import Array
 from ultra_infer.media.image import ChannelOrder, ImageLike
 from ultra_infer.media.tokenizer import Tokenizer
 from ultra_infer.models.conversion import default_context
-from ultra_infer.runtime.verifying.verdict import Verification, gravest
 from ultra_infer.runtime.graph_set import GraphSet, parts_of
+from ultra_infer.runtime.verifying.verdict import Verification, gravest
 from ultra_infer.sources.folder import ModelFolder
 from ultra_infer.tasks.task import ItemError, Task
 

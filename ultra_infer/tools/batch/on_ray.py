@@ -17,8 +17,8 @@ from ultra_infer.base.errors import InferenceError
 from ultra_infer.contract.option import FASTEST, RuntimeOption
 from ultra_infer.deploy.description import Description
 from ultra_infer.deploy.loading import load_description
-from ultra_infer.runtime.sharing.planning import automatic_fallback
 from ultra_infer.deploy.resolving import resolve
+from ultra_infer.runtime.sharing.planning import automatic_fallback
 from ultra_infer.tools.batch.rows import Row
 from ultra_infer.tools.batch.worker import BatchWorker, Outcome
 from ultra_infer.tools.cluster import connected, for_workers
