@@ -15,7 +15,7 @@ from ultra_infer_ort.calibration import quantise_to_int8
 from ultra_infer_ort.defects import DEFECTS
 from ultra_infer_ort.dtypes import NATIVE
 from ultra_infer_ort.lowering import fuse_attention, lower_graph
-from ultra_infer_ort.session import open_session
+from ultra_infer_ort.session import open_session, output_infos
 from ultra_infer_ort.settings import OrtSettings
 from ultra_infer_ort.state import InPlaceState
 
@@ -70,6 +70,7 @@ class OrtBackend(ui.Backend):
             _ = self._run_on_arrays  # Reading the property opens the plain session.
             # This lets go of the graph. The engine has its own copy of the weights that were inside the file.
             self._open_plain_session = None
+        self._outputs = output_infos(graph, self._fused_session or self._plain_session)
 
     @cached_property
     def _plain_session(self) -> Any:

@@ -26,10 +26,9 @@ def make_array_runner(session: Any, inputs: Sequence[ui.TensorInfo], outputs: Se
 def _direct_runner(session: Any, outputs: Sequence[ui.TensorInfo]) -> ArrayRunner:
     """Return a runner that hands the arrays to the engine as they are."""
     output_names = [info.name for info in outputs]
-    native_run = session._sess.run  # The Python wrapper around this would only check the inputs again.
 
     def run(arrays: Mapping[str, NDArray[Any]]) -> list[NDArray[Any]]:
-        return native_run(output_names, arrays, None)  # type: ignore[no-any-return]
+        return session.run(output_names, arrays)  # type: ignore[no-any-return]
 
     return run
 

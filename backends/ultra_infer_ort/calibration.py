@@ -1,7 +1,8 @@
 """This module quantises a graph to int8 with ONNX Runtime's own tool, as Q/DQ nodes that every engine reads alike."""
 
+import contextlib
 import logging
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -43,24 +44,35 @@ def quantise_to_int8(
     from onnxruntime import quantization
 
     model = _model_for_quantiser(graph)
-    logging.getLogger().addHandler(logging.NullHandler())  # Without a handler, the tool's advice is printed.
-    quantization.quantize_static(
-        model,
-        path,
-        _SampleReader(samples),
-        op_types_to_quantize=_operators_to_quantise(graph),
-        nodes_to_exclude=[node.name for node in model.graph.node if node.output[0] in spared],
-        per_channel=True,
-        reduce_range=lacks_vnni(),  # Without VNNI, the fast kernels are exact only for weights of 7 bits.
-        activation_type=quantization.QuantType.QUInt8,
-        extra_options={
-            "MatMulConstBOnly": True,
-            "OpTypesToExcludeOutputQuantization": ["Gemm", "MatMul"],
-        },
-    )
+    with _advice_unprinted():
+        quantization.quantize_static(
+            model,
+            path,
+            _SampleReader(samples),
+            op_types_to_quantize=_operators_to_quantise(graph),
+            nodes_to_exclude=[node.name for node in model.graph.node if node.output[0] in spared],
+            per_channel=True,
+            reduce_range=lacks_vnni(),  # Without VNNI, the fast kernels are exact only for weights of 7 bits.
+            activation_type=quantization.QuantType.QUInt8,
+            extra_options={
+                "MatMulConstBOnly": True,
+                "OpTypesToExcludeOutputQuantization": ["Gemm", "MatMul"],
+            },
+        )
     quantised = onnx.load(path)
     _make_zero_points_even(quantised)
     onnx.save(quantised, path)
+
+
+@contextlib.contextmanager
+def _advice_unprinted() -> Iterator[None]:
+    """The tool logs its advice to the root logger. If that has no handler, Python gives it one that prints."""
+    handler = logging.NullHandler()
+    logging.getLogger().addHandler(handler)
+    try:
+        yield
+    finally:
+        logging.getLogger().removeHandler(handler)
 
 
 def _operators_to_quantise(graph: ui.Graph) -> list[str]:

@@ -2,11 +2,13 @@
 
 import ctypes
 import functools
+import os
 import sys
 from importlib import metadata
 from typing import Any
 
 import onnx
+import onnx.parser
 
 import ultra_infer as ui
 from ultra_infer_ort.dtypes import DTYPES
@@ -26,11 +28,32 @@ _GPU_RANK = 20
 
 _GPU_NAME_BYTES = 256
 
+_TELEMETRY_SWITCH = "ORT_DISABLE_TELEMETRY"
 
+_CERTAIN_OPSET = 23
+"""Every version of the engine that this package allows reads this operator set."""
+
+LOG_ONLY_FATAL_ERRORS = 4
+"""Whatever the engine would print about a failure is in its exception too."""
+
+
+@functools.cache
 def module() -> Any:
-    """Return the `onnxruntime` module. It is imported only here, so that this package imports without it."""
-    import onnxruntime
+    """Return the `onnxruntime` module. It is imported only here, so that this package imports without it.
 
+    The engine reads its telemetry switch from the C library's environment, once, as it is imported. So the switch is
+    set there for the import alone, unless the user has set it. `os.environ` never changes.
+    """
+    switches_off = _TELEMETRY_SWITCH not in os.environ and "onnxruntime" not in sys.modules
+    if switches_off:
+        os.putenv(_TELEMETRY_SWITCH, "1")
+    try:
+        import onnxruntime
+    finally:
+        if switches_off:
+            os.unsetenv(_TELEMETRY_SWITCH)
+    if switches_off:
+        onnxruntime.disable_telemetry_events()  # This serves the builds that do not read the switch.
     return onnxruntime
 
 
@@ -62,9 +85,25 @@ def probe() -> ui.Probe:
 @functools.cache
 def newest_opset() -> int:
     """Return the newest standard operator set that both the engine and the `onnx` package know."""
-    schemas = module().capi._pybind_state.get_all_operator_schema()
-    engine_opset: int = max(schema.since_version for schema in schemas if not schema.domain)
-    return min(engine_opset, onnx.defs.onnx_opset_version())
+    opset = onnx.defs.onnx_opset_version()
+    while opset > _CERTAIN_OPSET and not _reads_opset(opset):
+        opset -= 1
+    return opset
+
+
+def _reads_opset(opset: int) -> bool:
+    """Return whether the engine loads a model of one node in this operator set. It has no call that would tell."""
+    model = onnx.parser.parse_model(
+        f'<ir_version: 10, opset_import: ["": {opset}]> probe (float[1] x) => (float[1] y) {{ y = Neg(x) }}'
+    )
+    options = module().SessionOptions()
+    options.log_severity_level = LOG_ONLY_FATAL_ERRORS
+    options.intra_op_num_threads = 1
+    try:
+        module().InferenceSession(model.SerializeToString(), options, [CPU_PROVIDER], enable_fallback=False)
+    except Exception:  # The engine's errors have no public base class.
+        return False
+    return True
 
 
 def newest_ir_version() -> int:

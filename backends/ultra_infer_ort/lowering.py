@@ -1,5 +1,6 @@
 """This module rewrites patterns of standard operators as the fused operators of ONNX Runtime."""
 
+import logging
 from collections.abc import Sequence
 from typing import TypeAlias
 
@@ -17,6 +18,8 @@ from ultra_infer.graph import (
     replace_nodes,
 )
 from ultra_infer_ort import engine
+
+logger = logging.getLogger("ultra_infer.backends.ort")
 
 NewNodes: TypeAlias = list[onnx.NodeProto] | None
 """The nodes to put in a node's place, or None to leave it as it is."""
@@ -114,7 +117,7 @@ def _viewed_as_bytes(tensor: onnx.TensorProto, shape: Sequence[int]) -> onnx.Ten
 
 
 def fuse_attention(graph: ui.Graph, spec: ui.StateSpec) -> ui.Graph | None:
-    """Return the decoder with GroupQueryAttention in every layer, or None if some layer cannot be fused.
+    """Return the decoder with GroupQueryAttention in every layer, or else log what prevents that and return None.
 
     That operator lets a layer's past and present share one buffer: it writes the new keys and values in place, at
     each row's length.
@@ -122,13 +125,18 @@ def fuse_attention(graph: ui.Graph, spec: ui.StateSpec) -> ui.Graph | None:
     head_sizes = {info.name: info.shape[-1] if info.shape else 0 for info in graph.inputs}
     sequence_lengths: list[str] = []
     fused_layers: list[Node] = []
+    obstacles: list[str] = []
 
     def fuse(node: Node) -> NewNodes:
+        if node.op_type != "Attention":
+            return None
         attention = cached_attention(node, spec)
         if attention is None:
+            obstacles.append(f"the node {node} is not causal rotary attention with the default scale and no soft cap")
             return None
         head_size = head_sizes[str(node.input(_PAST_KEY))]
         if head_size % _HEAD_SIZE_MULTIPLE or node.dtype(_PAST_KEY) != "float32":
+            obstacles.append(f"the node {node} is not in float32 with a head size that {_HEAD_SIZE_MULTIPLE} divides")
             return None
 
         new = Replacement(node)
@@ -154,6 +162,9 @@ def fuse_attention(graph: ui.Graph, spec: ui.StateSpec) -> ui.Graph | None:
 
     fused_graph = replace_nodes(graph, fuse)
     if 2 * len(fused_layers) != len(spec.tensors):  # A layer has two state tensors: its keys and its values.
+        if obstacles or fused_layers:  # A model whose state is no KV cache has nothing to lose.
+            reason = obstacles[0] if obstacles else "it has other state beside its KV cache"
+            logger.warning("ort does not fuse this decoder's attention, so each step copies the KV cache: %s", reason)
         return None
     return _finish_fusion(_fuse_residual_norms(fused_graph))
 

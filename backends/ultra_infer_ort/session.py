@@ -4,15 +4,13 @@ from collections import Counter
 from typing import Any
 
 import ultra_infer as ui
+from ultra_infer.graph import nodes_of
 from ultra_infer_ort import engine
 from ultra_infer_ort.settings import OrtSettings
 
 _OPTIMISATION_LEVELS = {0: "ORT_DISABLE_ALL", 1: "ORT_ENABLE_BASIC", 2: "ORT_ENABLE_EXTENDED"}
 _PARALLEL_EXECUTION = 1
 _DEFAULT_INTER_OP_THREADS = 2
-
-_LOG_ONLY_FATAL_ERRORS = 4
-"""Whatever the engine would print about a failure is in its exception too."""
 
 
 def open_session(graph: ui.Graph, option: ui.RuntimeOption) -> Any:
@@ -41,12 +39,35 @@ def open_session(graph: ui.Graph, option: ui.RuntimeOption) -> Any:
     return session
 
 
+def output_infos(graph: ui.Graph, session: Any) -> list[ui.TensorInfo]:
+    """Return the graph's outputs. One whose shape the model leaves out gets the shape that the engine inferred."""
+    engine_shapes = {value.name: value.shape for value in session.get_outputs()}
+    infos = []
+    for info in graph.outputs:
+        engine_shape = engine_shapes.get(info.name)
+        # The engine gives an empty list both for a scalar and for an unknown rank.
+        if info.shape is None and (engine_shape or _is_scalar(graph, info.name)):
+            sizes = [size if isinstance(size, int) else -1 for size in engine_shape or ()]
+            info = ui.TensorInfo(info.name, sizes, info.dtype)
+        infos.append(info)
+    return infos
+
+
+def _is_scalar(graph: ui.Graph, name: str) -> bool:
+    """Return whether ONNX's own inference finds that a node's output has no axes."""
+    producer = next((node for node in nodes_of(graph) if name in node.proto.output), None)
+    value_type = producer.type_of(name) if producer else None
+    if value_type is None:
+        return False
+    return value_type.tensor_type.HasField("shape") and not value_type.tensor_type.shape.dim
+
+
 def _session_options(option: ui.RuntimeOption) -> Any:
     """Return the engine's `SessionOptions` for logging, optimisation and threads."""
     ort = engine.module()
     settings = option.settings("ort", OrtSettings)
     options = ort.SessionOptions()
-    options.log_severity_level = _LOG_ONLY_FATAL_ERRORS
+    options.log_severity_level = engine.LOG_ONLY_FATAL_ERRORS
 
     level = _OPTIMISATION_LEVELS.get(settings.graph_optimization_level, "ORT_ENABLE_ALL")
     if settings.plain:

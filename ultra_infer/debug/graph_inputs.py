@@ -1,12 +1,12 @@
 """Finding one graph of a deployment, and what its task gives it for an item."""
 
 import os
-import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ultra_infer.base.errors import AccuracyWarning, InputError
+from ultra_infer.base.accuracy_warnings import collecting_accuracy_warnings
+from ultra_infer.base.errors import InputError
 from ultra_infer.contract.option import RuntimeOption
 from ultra_infer.deploy.description import describe
 from ultra_infer.deploy.loading import open_task
@@ -34,7 +34,7 @@ def find_graph(
     if isinstance(item, Mapping) and reader.mapping_is_graph_inputs:
         return graphs[role], item
 
-    with warnings.catch_warnings(action="ignore", category=AccuracyWarning), open_task(deployment) as task:
+    with collecting_accuracy_warnings(), open_task(deployment) as task:
         inputs = task.graph_inputs(item)
     if role not in inputs:
         raise InputError(f"this input never reaches the graph {role!r}")

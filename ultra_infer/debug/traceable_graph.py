@@ -4,7 +4,6 @@ An engine returns only a model's outputs. So a tensor is traced by running a cop
 """
 
 import dataclasses
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +11,8 @@ from typing import Any
 import numpy as np
 import onnx
 
-from ultra_infer.base.errors import AccuracyWarning, ConfigError, UnsupportedError
+from ultra_infer.base.accuracy_warnings import collecting_accuracy_warnings
+from ultra_infer.base.errors import ConfigError, UnsupportedError
 from ultra_infer.contract.option import VERIFY_OFF, RuntimeOption
 from ultra_infer.graph import inline_functions
 from ultra_infer.graph.cutting import cut
@@ -79,7 +79,7 @@ class TraceableGraph:
         feed = {info.name: available[info.name] for info in part.inputs}
         shapes = {name: allowed for name, allowed in self.option.shapes.items() if name in feed}
         option = dataclasses.replace(self.option, model=part, shapes=shapes, program_cache=False)
-        with warnings.catch_warnings(action="ignore", category=AccuracyWarning), Runtime(option) as runtime:
+        with collecting_accuracy_warnings(), Runtime(option) as runtime:
             return runtime.infer(feed)
 
     def cut_to_outputs(

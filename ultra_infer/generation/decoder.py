@@ -4,11 +4,11 @@ import dataclasses
 import logging
 import threading
 import time
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ultra_infer.base.errors import AccuracyWarning, InferenceError, UnsupportedError
+from ultra_infer.base.accuracy_warnings import collecting_accuracy_warnings
+from ultra_infer.base.errors import InferenceError, UnsupportedError
 from ultra_infer.contract.option import VERIFY_OFF, RuntimeOption
 from ultra_infer.generation.decoder_signature import LOGITS, DecoderSignature
 from ultra_infer.generation.results import GpuMemory
@@ -159,14 +159,15 @@ class DecoderRuntime:
         for count in range(len(STAGES), 0, -1):
             stages = STAGES[:count]
             graph = Graph(sampler_model(stages, self.signature.vocabulary_size, self.graph.opset))
-            try:
-                with warnings.catch_warnings(action="error", category=AccuracyWarning):
-                    probe = dataclasses.replace(option, model=graph, shapes={}, precision=precision, rebuild=True)
+            probe = dataclasses.replace(option, model=graph, shapes={}, precision=precision, rebuild=True)
+            with collecting_accuracy_warnings() as objections:
+                try:
                     Runtime(dataclasses.replace(probe, fallback=(), verify=VERIFY_OFF)).close()
-            except (UnsupportedError, AccuracyWarning) as error:
-                logger.info("%s", error)
-            else:
+                except UnsupportedError as error:
+                    objections.append(str(error))
+            if not objections:
                 return stages
+            logger.info("%s", objections[0])
         return ()
 
     def _run_trial(self, runtime: Runtime) -> list[Array]:

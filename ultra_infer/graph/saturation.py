@@ -17,6 +17,7 @@ import onnx
 from ultra_infer.contract.defects import Defect
 from ultra_infer.graph.rewriting import Replacement
 from ultra_infer.ir.node import Node
+from ultra_infer.ir.tensor import Array
 
 _LARGEST_SAFE_WEIGHT = 64
 """The sum of two products of this and 255 still fits in 16 bits."""
@@ -35,16 +36,40 @@ class _Factor:
     zero_point: int
 
 
-_FACTORS = {
-    "DequantizeLinear": (_Factor(values=0, zero_point=2),),
-    "ConvInteger": (_Factor(values=0, zero_point=2), _Factor(values=1, zero_point=3)),
-    "MatMulInteger": (_Factor(values=0, zero_point=2), _Factor(values=1, zero_point=3)),
-    "QLinearConv": (_Factor(values=0, zero_point=2), _Factor(values=3, zero_point=5)),
-    "QLinearMatMul": (_Factor(values=0, zero_point=2), _Factor(values=3, zero_point=5)),
+@dataclass(frozen=True)
+class _Product:
+    """Where an operator takes its quantised tensors."""
+
+    activations: _Factor | None
+    """This is None if the operator has none, or quantises them itself."""
+    weights: tuple[_Factor, ...]
+    result_zero_point: int | None = None
+    """The input that holds the result's zero point, and so sets the result's type."""
+
+    @property
+    def factors(self) -> tuple[_Factor, ...]:
+        return (self.activations, *self.weights) if self.activations else self.weights
+
+
+_DEQUANTISED_WEIGHTS = _Product(None, (_Factor(0, 2),))
+_INTEGER_PRODUCT = _Product(_Factor(0, 2), (_Factor(1, 3),))
+_REQUANTISED_PRODUCT = _Product(_Factor(0, 2), (_Factor(3, 5),), result_zero_point=7)
+
+_PRODUCTS = {
+    ("", "DequantizeLinear"): _DEQUANTISED_WEIGHTS,
+    ("", "ConvInteger"): _INTEGER_PRODUCT,
+    ("", "MatMulInteger"): _INTEGER_PRODUCT,
+    ("", "QLinearConv"): _REQUANTISED_PRODUCT,
+    ("", "QLinearMatMul"): _REQUANTISED_PRODUCT,
+    ("com.microsoft", "DequantizeLinear"): _DEQUANTISED_WEIGHTS,
+    ("com.microsoft", "DynamicQuantizeLSTM"): _Product(None, (_Factor(1, 9), _Factor(2, 11))),
+    ("com.microsoft", "DynamicQuantizeMatMul"): _Product(None, (_Factor(1, 3),)),
+    ("com.microsoft", "MatMulIntegerToFloat"): _Product(_Factor(0, 4), (_Factor(1, 5),)),
+    ("com.microsoft", "QAttention"): _Product(_Factor(0, 6), (_Factor(1, 7),)),
+    ("com.microsoft", "QGemm"): _Product(_Factor(0, 2), (_Factor(3, 5),), result_zero_point=8),
+    ("com.microsoft", "QLinearConv"): _REQUANTISED_PRODUCT,
 }
-"""The quantised inputs of each operator that the rule covers. The weights come last."""
-_RESULT_ZERO_POINT = 7
-"""The input of QLinearConv and QLinearMatMul that holds the result's zero point, and so sets the result's type."""
+"""The operators that the rule covers, by domain and name."""
 
 
 @functools.cache
@@ -58,20 +83,31 @@ def lacks_vnni() -> bool:
 
 def _may_saturate(node: Node) -> bool:
     """Return whether the node takes part in an 8-bit product that can overflow on this CPU."""
-    if not lacks_vnni():
+    product = _PRODUCTS.get((node.domain, node.op_type))
+    if product is None or not lacks_vnni():
         return False
-    if node.op_type == "DequantizeLinear" and not _is_weight_of_integer_product(node):
+    if product is _DEQUANTISED_WEIGHTS and not _is_weight_of_integer_product(node):
         return False
 
-    weight_position = _FACTORS[node.op_type][-1].values
-    if node.dtype(weight_position) != "int8":
+    signed_weights = [factor for factor in product.weights if _dtype_of(node, factor) == "int8"]
+    if not signed_weights:
         # In ConvInteger, signed activations with unsigned weights overflow too.
         return node.op_type == "ConvInteger" and node.dtype(0) == "int8"
+    return any(_may_be_large(node.constant(factor.values)) for factor in signed_weights)
 
-    weights = node.constant(weight_position)
+
+def _may_be_large(weights: Array | None) -> bool:
     if weights is None:
         return True
     return bool(weights.max(initial=0) > _LARGEST_SAFE_WEIGHT or weights.min(initial=0) < -_LARGEST_SAFE_WEIGHT)
+
+
+def _dtype_of(node: Node, factor: _Factor) -> str | None:
+    """Return a factor's type. ONNX infers none behind another domain's operator, but the zero point has the same."""
+    producer = node.producer(factor.values)
+    if producer is not None and producer.op_type == "DynamicQuantizeLinear":
+        return "uint8"
+    return node.dtype(factor.zero_point) or node.dtype(factor.values)
 
 
 def _is_weight_of_integer_product(node: Node) -> bool:
@@ -106,34 +142,31 @@ def _gives_quantised_activations(node: Node | None) -> bool:
 
 def _with_unsigned_factors(node: Node) -> list[onnx.NodeProto] | None:
     """Return nodes that give the same result from uint8 factors, or None if a factor's type is not known."""
-    factors = _FACTORS[node.op_type]
-    if not all(node.dtype(factor.values) for factor in factors):
+    product = _PRODUCTS[node.domain, node.op_type]
+    if not all(_dtype_of(node, factor) for factor in product.factors):
         return None
     replacement = Replacement(node)
 
-    inputs = [*node.proto.input, "", ""]  # This makes room for zero points that the node leaves out.
-    for factor in factors:
+    inputs = list(node.proto.input)
+    for factor in product.factors:
+        inputs += [""] * (factor.zero_point + 1 - len(inputs))  # This makes room for a zero point that is left out.
         if not inputs[factor.zero_point]:
             inputs[factor.zero_point] = _write_default_zero_point(replacement, node, factor)
-        if node.dtype(factor.values) == "int8":
+        if _dtype_of(node, factor) == "int8":
             inputs[factor.values] = _to_unsigned(replacement, inputs[factor.values])
             inputs[factor.zero_point] = _to_unsigned(replacement, inputs[factor.zero_point])
 
-    result_is_signed = node.dtype(_RESULT_ZERO_POINT) == "int8"
-    if result_is_signed:
-        inputs[_RESULT_ZERO_POINT] = _to_unsigned(replacement, inputs[_RESULT_ZERO_POINT])
-    while not inputs[-1]:
-        inputs.pop()
-
+    position = product.result_zero_point
+    if position is None or node.dtype(position) != "int8":
+        return replacement.giving(*replacement.again(inputs))
+    inputs[position] = _to_unsigned(replacement, inputs[position])
     (result,) = replacement.again(inputs)
-    if result_is_signed:
-        result = _to_signed(replacement, result)
-    return replacement.giving(result)
+    return replacement.giving(_to_signed(replacement, result))
 
 
 def _write_default_zero_point(replacement: Replacement, node: Node, factor: _Factor) -> str:
     """Write zeros of the factor's type: one for each scale of a DequantizeLinear, and otherwise a scalar."""
-    zero = onnx.numpy_helper.from_array(np.zeros(1, node.dtype(factor.values)))
+    zero = onnx.numpy_helper.from_array(np.zeros(1, _dtype_of(node, factor)))
     if node.op_type == "DequantizeLinear":
         scale_shape = replacement.op("Shape", node.input(1))
         return replacement.op("ConstantOfShape", scale_shape, value=zero)
@@ -152,7 +185,7 @@ def _to_signed(replacement: Replacement, tensor: str) -> str:
 
 
 SATURATION = Defect(
-    " ".join(_FACTORS),
+    "*",  # A rule that names its operators sees only the standard ones.
     "on an x86 CPU without VNNI, sums of 8-bit products overflow 16 bits",
     when=_may_saturate,
     repair=_with_unsigned_factors,

@@ -3,14 +3,14 @@
 import contextlib
 import logging
 import threading
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Self, TypeAlias
 
 import numpy as np
 
-from ultra_infer.base.errors import AccuracyWarning, ConfigError, ModelError, UltraInferError, UnsupportedError
+from ultra_infer.base.accuracy_warnings import warn_of_accuracy
+from ultra_infer.base.errors import ConfigError, ModelError, UltraInferError, UnsupportedError
 from ultra_infer.compat_runtime.runtime_calls import RuntimeCalls
 from ultra_infer.contract import registry
 from ultra_infer.contract.buffer import Buffer, host_array
@@ -201,9 +201,9 @@ class Runtime(RuntimeCalls):
 
     def _warn_of_defects(self) -> None:
         for message in self._loaded.warnings:
-            warnings.warn(message, AccuracyWarning, stacklevel=3)
+            warn_of_accuracy(message, stacklevel=3)
         if self.verification is not None and self.verification.status == "undecided":
-            warnings.warn(self.verification.detail, AccuracyWarning, stacklevel=3)
+            warn_of_accuracy(self.verification.detail, stacklevel=3)
 
     def _verify_on(self, trial: "Trial") -> None:
         """Have the first check made now. If the trial does not suit the model, the first real call is checked."""

@@ -22,7 +22,6 @@ from ultra_infer.ir.graph import Graph
 from ultra_infer.ir.model_file import weights_beside
 from ultra_infer.sources.folder import ModelFolder
 
-os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 logger = logging.getLogger(__name__)
 
 _HUB_ID = re.compile(r"[A-Za-z0-9][\w.-]*/\w[\w.-]*", re.ASCII)
@@ -65,6 +64,7 @@ class HubFolder(ModelFolder):
         from huggingface_hub import hf_hub_download
 
         self._cache.refuse_if_prepared(f"{name} of {self.name}")
+        _switch_off_telemetry()
         with _hub_errors_explained(self.name), _download_bar_class(name) as bar_class:
             return Path(hf_hub_download(self._repository, name, revision=self._commit, tqdm_class=bar_class))
 
@@ -138,6 +138,14 @@ def _find_listing(repository: str, revision: str, cache: Cache, refresh: bool) -
     return listing
 
 
+def _switch_off_telemetry() -> None:
+    """Keep the hub client from reporting on this machine, unless the user's environment has decided that."""
+    from huggingface_hub import constants
+
+    if "HF_HUB_DISABLE_TELEMETRY" not in os.environ:
+        constants.HF_HUB_DISABLE_TELEMETRY = True
+
+
 def _snapshots(repository: str) -> Path:
     """Return the folder in the hub client's cache that has a subfolder for each commit of a repository."""
     from huggingface_hub import constants
@@ -149,6 +157,7 @@ def _ask_hub(repository: str, revision: str) -> _Listing:
     """Fetch a revision's listing. A name with `..` in its path could lead out of the folder, and is left out."""
     from huggingface_hub import HfApi
 
+    _switch_off_telemetry()
     with _hub_errors_explained(repository):
         info = HfApi().model_info(repository, revision=revision, timeout=_TIMEOUT_SECONDS)
     names = [file.rfilename for file in info.siblings or ()]

@@ -1,13 +1,13 @@
 """The facts that `ultra-infer inspect` prints about a graph: what it is made of, and how backends take it."""
 
 import contextlib
-import warnings
 from collections import Counter
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from ultra_infer.base.errors import AccuracyWarning, InferenceError, InputError
+from ultra_infer.base.accuracy_warnings import collecting_accuracy_warnings
+from ultra_infer.base.errors import InferenceError, InputError
 from ultra_infer.contract import registry
 from ultra_infer.contract.option import FASTEST, VERIFY_OFF, RuntimeOption, parse_backend
 from ultra_infer.ir.graph import Graph
@@ -138,14 +138,12 @@ def _backends_to_try(only: str | None) -> list[str]:
 def _try_loading(option: RuntimeOption, backend: str) -> _LoadAttempt:
     """Load the graph on a backend and close it again, catching the backend's refusal or its warnings."""
     backend_option = replace(option, backend=backend, fallback=(), verify=VERIFY_OFF)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", AccuracyWarning)
+    with collecting_accuracy_warnings() as messages:
         try:
             with Runtime(backend_option) as runtime:
                 signature = (runtime.inputs, runtime.outputs)
         except REFUSALS as error:
             return _LoadAttempt([str(error)])
-    messages = [str(warning.message) for warning in caught if issubclass(warning.category, AccuracyWarning)]
     return _LoadAttempt(messages, signature)
 
 

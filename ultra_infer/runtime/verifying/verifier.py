@@ -5,7 +5,6 @@ import copy
 import logging
 import random
 import threading
-import warnings
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Literal, TypeAlias, TypeVar
@@ -13,7 +12,8 @@ from typing import Literal, TypeAlias, TypeVar
 import numpy as np
 
 from ultra_infer.base import machine
-from ultra_infer.base.errors import AccuracyWarning, ModelError, UnsupportedError
+from ultra_infer.base.accuracy_warnings import warn_of_accuracy
+from ultra_infer.base.errors import ModelError, UnsupportedError
 from ultra_infer.contract.buffer import Buffer, HostBuffer
 from ultra_infer.contract.option import VERIFY_OFF, RuntimeOption
 from ultra_infer.graph.precision import stored_precision
@@ -261,7 +261,7 @@ class Verifier:
             self._cache.write(StoredVerdict(self.verification, self.loaded.layout, self._checks_left))
         logger.log(logging.WARNING if verification.status == "repaired" else logging.INFO, "%s", verification.detail)
         if verification.status == "undecided":
-            warnings.warn(verification.detail, AccuracyWarning, stacklevel=5)
+            warn_of_accuracy(verification.detail, stacklevel=5)
 
     def _skip(self, route: Route, reason: str) -> None:
         """Record that no check was possible. That is not cached, since another day may have the memory or the judge."""
