@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 import onnx
-import threadpoolctl
 from numpy.typing import NDArray
 
 import ultra_infer as ui
@@ -45,7 +44,7 @@ class ReferenceBackend(ui.Backend):
             tensor.name: graph.array(tensor) for tensor in graph.model.graph.initializer if is_external(tensor)
         }
         self._evaluator: Evaluator | None = Evaluator.for_model(_without_external_weights(graph))
-        self._thread_pools = threadpoolctl.ThreadpoolController()
+        self._thread_pools = engine.find_thread_pools()
 
     def infer(self, inputs: Mapping[str, NDArray[Any]]) -> list[NDArray[Any]]:
         """Run the model, and return new arrays in the order of its outputs."""

@@ -122,11 +122,16 @@ def _prepare(node: onnx.NodeProto, opsets: Mapping[str, int], functions: _Functi
         for name in [name for name, value in attributes.items() if isinstance(value, onnx.GraphProto)]:
             subgraphs[name] = Evaluator(attributes.pop(name), opsets, functions)
         if "output_count" in _parameters(operator):
-            attributes["output_count"] = len(node.output)
+            attributes["output_count"] = _count_outputs(node)
         compute = functools.partial(operator, **attributes)
     else:
         compute = engine.load_node(node, opsets)
     return _Step(label, list(node.input), list(node.output), compute, subgraphs)
+
+
+def _count_outputs(node: onnx.NodeProto) -> int:
+    """Empty names at the end stand for outputs that are not wanted."""
+    return max((index + 1 for index, name in enumerate(node.output) if name), default=1)
 
 
 @functools.cache

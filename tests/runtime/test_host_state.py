@@ -14,7 +14,7 @@ LOAD = """
 import logging, os, subprocess, sys, warnings
 for name in [name for name in os.environ if "TELEMETRY" in name or name.startswith("KMP_")]:
     del os.environ[name]
-import numpy, threadpoolctl  # NumPy adds filters as it is imported.
+import numpy  # NumPy adds filters as it is imported.
 
 def state():
     inherited = subprocess.check_output([sys.executable, "-c", "import os; print(sorted(os.environ.items()))"])

@@ -10,6 +10,7 @@ from ultra_infer_reference.operators import (  # noqa: F401 - Importing a family
     control_flow,
     conversion,
     convolution,
+    fourier,
     indexing,
     matrices,
     normalisation,
@@ -22,6 +23,7 @@ from ultra_infer_reference.operators import (  # noqa: F401 - Importing a family
     sampling,
     sequences,
     shapes,
+    training,
 )
 from ultra_infer_reference.operators.registry import find_operator
 

@@ -26,6 +26,7 @@ def if_(condition: Array, *, then_branch: Body, else_branch: Body) -> tuple[Any,
 
 @operator("Loop")
 def loop(trip_count: Array | None = None, condition: Array | None = None, *states: Any, body: Body) -> tuple[Any, ...]:
+    """The body's condition ends the loop even if the node has none. Exporters and engines agree on that."""
     keep_going = np.array(True) if condition is None else condition
     history: list[list[Array]] = []
     while keep_going.item() and (trip_count is None or len(history) < trip_count.item()):

@@ -1,13 +1,12 @@
 """Convolutions, computed as matrix products."""
 
-import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
-from ultra_infer_reference.operators.arrays import Array, along_axis, at_least_single
+from ultra_infer_reference.operators.arrays import Array, along_axis, at_least_single, integers
 from ultra_infer_reference.operators.registry import operator
 from ultra_infer_reference.operators.windows import WindowAxis, split_padding, trailing, window_axes, window_elements
 
@@ -36,7 +35,7 @@ def conv(
 def conv_transpose(
     x: Array, weights: Array, bias: Array | None = None, *, group: int, kernel_shape: Sequence[int] = (), **window: Any
 ) -> Array:
-    """Each input element adds a scaled copy of the kernel to a canvas, from which the padding is then cut."""
+    """Each input element adds a scaled copy of the kernel to the output."""
     if x.shape[1] != len(weights):
         raise ValueError(f"the input has {x.shape[1]} channels, but the weights take {len(weights)}")
     axes = _transposed_axes(x.shape[2:], weights.shape[2:], **window)
@@ -44,15 +43,11 @@ def conv_transpose(
     columns = at_least_single(x).reshape(batch, group, len(weights) // group, math.prod(x.shape[2:]))
     filters = at_least_single(weights).reshape(group, len(weights) // group, *weights.shape[1:])
 
-    canvas = np.zeros(
-        (batch, channels, *(axis.pad_before + axis.length + axis.pad_after for axis in axes)), columns.dtype
+    parts = (
+        np.ascontiguousarray(trailing(filters, element).swapaxes(1, 2)) @ columns
+        for element in np.ndindex(weights.shape[2:])
     )
-    for element in itertools.product(*map(range, weights.shape[2:])):
-        contribution = np.ascontiguousarray(trailing(filters, element).swapaxes(1, 2)) @ columns
-        place = trailing(canvas, [axis.slice_for(index) for axis, index in zip(axes, element, strict=True)])
-        place += contribution.reshape(batch, channels, *x.shape[2:])
-
-    result = trailing(canvas, [slice(axis.pad_before, axis.pad_before + axis.length) for axis in axes])
+    result = _overlap_add(parts, axes, (batch, channels), columns.dtype)
     return _with_bias(result, bias).astype(x.dtype, copy=False)
 
 
@@ -85,6 +80,28 @@ def _transposed_axes(
             raise ValueError(f"the pads are larger than the {unpadded} elements of the output")
         axes.append(WindowAxis(length, kernel, stride, dilation, before, after, steps))
     return axes
+
+
+@operator("Col2Im")
+def col2im(columns: Array, image_shape: Array, block_shape: Array, **window: Any) -> Array:
+    """This undoes the cutting of an image into patches, and adds where they overlap."""
+    axes = window_axes(integers(image_shape), integers(block_shape), **window)
+    channels = columns.shape[1] // math.prod(axis.kernel for axis in axes)
+    shape = len(columns), channels, *(axis.kernel for axis in axes), *(axis.steps for axis in axes)
+    blocks = at_least_single(columns).reshape(shape)
+    parts = (blocks[:, :, *element] for element in np.ndindex(*integers(block_shape)))
+    return _overlap_add(parts, axes, (len(columns), channels), blocks.dtype).astype(columns.dtype)
+
+
+def _overlap_add(
+    parts: Iterable[Array], axes: Sequence[WindowAxis], leading_shape: Sequence[int], dtype: np.dtype[Any]
+) -> Array:
+    """Return the sum of one part for each element of the kernel, each placed where that element would read."""
+    canvas = np.zeros((*leading_shape, *(axis.pad_before + axis.length + axis.pad_after for axis in axes)), dtype)
+    for element, part in zip(np.ndindex(*(axis.kernel for axis in axes)), parts, strict=True):
+        place = trailing(canvas, [axis.slice_for(index) for axis, index in zip(axes, element, strict=True)])
+        place += part.reshape(place.shape)
+    return trailing(canvas, [slice(axis.pad_before, axis.pad_before + axis.length) for axis in axes])
 
 
 def _with_bias(result: Array, bias: Array | None) -> Array:
