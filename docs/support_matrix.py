@@ -1,5 +1,9 @@
-"""Writes support-matrix.md from a run of the operator cases. `make matrix` runs it."""
+"""Writes support-matrix.md from runs of the operator cases and of random graphs. `make matrix` runs it.
 
+Given `operators` or `random`, it runs only that suite, and keeps what the page says about the other.
+"""
+
+import argparse
 import itertools
 from collections import Counter
 from importlib.metadata import version
@@ -7,20 +11,80 @@ from pathlib import Path
 
 import ultra_infer as ui
 from ultra_infer.base.machine import cpu_name
-from ultra_infer.conformance import run_operators
+from ultra_infer.conformance import reports, run_operators, run_random
 from ultra_infer.contract import registry
 
+PAGE = Path(__file__).with_name("support-matrix.md")
+SECTIONS = ("Operator cases", "Random graphs", "Rules", "Operators")
 ENGINES = ("ort", "openvino")
-OUTCOMES = ("right", "warned", "refused", "wrong", "crashed")
+REFERENCE = "reference"
+RANDOM_GRAPHS = 5000
+RANDOM_SEED = 2718
+"""Once a rule has been written from a failure of this seed, the next measurement needs another."""
 
 
 def table(header, rows):
     return "\n".join(f"| {' | '.join(map(str, row))} |" for row in (header, ["---"] * len(header), *rows))
 
 
+def totals(suite, runs):
+    rows = [[name, *reports.counts(suite, results).values()] for name, results in runs.items()]
+    return table(["Backend", *reports.OUTCOMES[suite]], rows)
+
+
+def measured_on():
+    versions = ", ".join(f"{name} {version(name)}" for name in ("onnx", "onnxruntime", "openvino"))
+    return f"They ran with verifying off, on {cpu_name()} with {versions}."
+
+
 def summary(results):
     counts = Counter(result.outcome for result in results)
-    return "all" if set(counts) == {"right"} else ", ".join(f"{counts[o]} {o}" for o in OUTCOMES if counts[o])
+    if set(counts) == {"right"}:
+        return "all"
+    return ", ".join(f"{counts[outcome]} {outcome}" for outcome in reports.OUTCOMES["operators"] if counts[outcome])
+
+
+def operator_sections():
+    runs = {name or "automatic": run_operators(ui.RuntimeOption(backend=name)) for name in (*ENGINES, REFERENCE, None)}
+    extra_rows = {
+        f"automatic, the cases that needed `{REFERENCE}`": [
+            result for result in runs["automatic"] if REFERENCE in result.backend.split("+")
+        ]
+    }
+    for name in ENGINES:
+        extra_rows[f"{name}, rules off"] = run_operators(ui.RuntimeOption(backend=name, defects="ignore"))
+
+    columns = [
+        {operator: summary(results) for operator, results in itertools.groupby(run, lambda result: result.group)}
+        for run in runs.values()
+    ]
+    rows = [[operator, *(column[operator] for column in columns)] for operator in columns[0]]
+    right_everywhere = [operator for operator, *cells in rows if set(cells) == {"all"}]
+    return {
+        "Operator cases": [
+            f"These are [ONNX's own cases](conformance.md#the-operator-cases). {measured_on()}",
+            totals("operators", runs | extra_rows),
+        ],
+        "Operators": [
+            f"Every case is right on every backend for: {', '.join(right_everywhere)}.",
+            table(["Operator", *runs], [row for row in rows if row[0] not in right_everywhere]),
+        ],
+    }
+
+
+def random_section(count, seed):
+    runs = {name: run_random(ui.RuntimeOption(backend=name), count, seed) for name in (*ENGINES, REFERENCE)}
+    for name, results in runs.items():
+        for result in results:
+            if result.outcome in ("wrong", "crashed", "undecided"):
+                print(f"{name}: {result.outcome}: {result.case}: {result.detail}")  # noqa: T201
+    command = f"ultra-infer conformance --backend NAME --random {count} --seed {seed}"
+    return {
+        "Random graphs": [
+            f"These are {count:,} [random graphs](conformance.md#random-graphs): `{command}`. {measured_on()}",
+            totals("random", runs),
+        ]
+    }
 
 
 def action(rule):
@@ -28,33 +92,39 @@ def action(rule):
     return f"repairs, else {otherwise}" if rule.repair else otherwise
 
 
-def main():
-    runs = {name or "automatic": run_operators(ui.RuntimeOption(backend=name)) for name in (*ENGINES, None)}
-    bare = {f"{name}, rules off": run_operators(ui.RuntimeOption(backend=name, defects="ignore")) for name in ENGINES}
-    totals = [[name, *(sum(r.outcome == o for r in run) for o in OUTCOMES)] for name, run in (runs | bare).items()]
-    groups = [
-        {group: summary(found) for group, found in itertools.groupby(run, lambda r: r.group)} for run in runs.values()
-    ]
-    operators = [[name, *(column[name] for column in groups)] for name in groups[0]]
-    everywhere = [name for name, *cells in operators if set(cells) == {"all"}]
-    rules = [
+def rules_section():
+    rows = [
         [name, rule.operator.replace("*", "any").replace(" ", ", "), rule.reason.replace("**", "^"), action(rule)]
-        for name in ENGINES
+        for name in (*ENGINES, REFERENCE)
         for rule in registry.backend_class(name).defects
     ]
-    versions = ", ".join(f"{name} {version(name)}" for name in ("onnx", "onnxruntime", "openvino"))
-    parts = [
-        "# Support matrix",
-        f"`make matrix` writes this page from a run of [the operator cases](conformance.md#the-operator-cases), "
-        f"here on {cpu_name()} with {versions}.",
-        table(["Backend", *OUTCOMES], totals),
-        "## Rules",
-        table(["Backend", "Operators", "Defect", "The rule"], rules),
-        "## Operators",
-        f"Every case is right on both engines for: {', '.join(everywhere)}.",
-        table(["Operator", *runs], [row for row in operators if row[0] not in everywhere]),
-    ]
-    Path(__file__).with_name("support-matrix.md").write_text("\n\n".join(parts) + "\n", "utf-8")
+    return {"Rules": [table(["Backend", "Operators", "Defect", "The rule"], rows)]}
+
+
+def present_sections():
+    _, *sections = PAGE.read_text("utf-8").split("\n## ")
+    return {title: [body.strip()] for title, _, body in (section.partition("\n") for section in sections)}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("suite", nargs="?", choices=["operators", "random"])
+    parser.add_argument("--graphs", type=int, default=RANDOM_GRAPHS)
+    parser.add_argument("--seed", type=int, default=RANDOM_SEED)
+    arguments = parser.parse_args()
+
+    measured = rules_section()
+    if arguments.suite != "random":
+        measured |= operator_sections()
+    if arguments.suite != "operators":
+        measured |= random_section(arguments.graphs, arguments.seed)
+    sections = present_sections() | measured
+
+    paragraphs = ["# Support matrix", "`make matrix` writes this page."]
+    for title in SECTIONS:
+        if title in sections:
+            paragraphs += [f"## {title}", *sections[title]]
+    PAGE.write_text("\n\n".join(paragraphs) + "\n", "utf-8")
 
 
 if __name__ == "__main__":

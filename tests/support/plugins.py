@@ -178,6 +178,24 @@ class FusesWrongly(Plain):
         return replace_nodes(graph, fuse)
 
 
+class LeaksThroughRelu(Plain):
+    @classmethod
+    def lower(cls, graph, option):
+        def leak(node):
+            if node.op_type == "Relu":
+                return [onnx.helper.make_node("LeakyRelu", node.proto.input, node.proto.output, alpha=0.1)]
+            return None
+
+        return replace_nodes(graph, leak)
+
+
+class CrashesOnTile(Plain):
+    def init(self, option):
+        if any(node.op_type == "Tile" for node in option.graph().nodes()):
+            os._exit(9)
+        super().init(option)
+
+
 class Slow(Plain):
     """Outranks the real engines."""
 

@@ -1,5 +1,6 @@
 """This module defines the result of one conformance case, and which outcomes count as a pass or a failure."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 PASSES = ("passed", "right")
@@ -23,9 +24,19 @@ class Result:
     group: str = ""
     """The part of the contract that the case belongs to, the operator that it tests, or a random graph's seed."""
     backend: str = ""
-    """The backend that ran the case."""
+    """The backend that ran the case, or those that shared it, as in 'ort+reference'."""
 
 
 def as_one_line(text: str) -> str:
     """Return the text with each run of white space as one space. An engine's errors often span several lines."""
     return " ".join(text.split())
+
+
+def join_backends(names: Iterable[str]) -> str:
+    """Return the backends that share a graph as one name, such as 'ort+reference'."""
+    return "+".join(dict.fromkeys(names))
+
+
+def split_backends(name: str) -> list[str]:
+    """Return the backends that `join_backends` has joined."""
+    return name.split("+")

@@ -9,7 +9,7 @@ import numpy as np
 
 from ultra_infer.base.errors import AccuracyWarning, UltraInferError
 from ultra_infer.conformance.operators.cases import OperatorCase
-from ultra_infer.conformance.results import Result, as_one_line
+from ultra_infer.conformance.results import Result, as_one_line, join_backends
 from ultra_infer.contract.option import RuntimeOption
 from ultra_infer.ir.tensor import Array, dtype_kind
 from ultra_infer.runtime.agreement import TOLERANCES
@@ -30,7 +30,7 @@ def run_case(case: OperatorCase, option: RuntimeOption) -> Result:
         warnings.simplefilter("always", AccuracyWarning)
         try:
             with Runtime(dataclasses.replace(option, model=case.model)) as runtime:
-                backend = runtime.backend_name
+                backend = join_backends(piece.backend for piece in runtime.placement)
                 outputs = runtime.infer(case.inputs)
         except UltraInferError as error:
             outcome, detail = "refused", str(error)

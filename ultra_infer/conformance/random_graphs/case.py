@@ -35,6 +35,8 @@ class GraphCase:
         """
         model = self.parse()
         folder.mkdir(parents=True, exist_ok=True)
+        for earlier_tensor in list(folder.glob("test_data_set_*/*put_*.pb")):
+            earlier_tensor.unlink()  # An earlier run may have saved this case with more calls or tensors.
         (folder / "model.onnx").write_bytes(self.model)
         (folder / "model.txt").write_text(onnx.printer.to_text(model) + "\n", "utf-8")
         for call, feed in enumerate(self.feeds):

@@ -10,6 +10,7 @@ from typing import Self
 from ultra_infer.base.errors import AccuracyWarning, BackendUnavailableError, UltraInferError
 from ultra_infer.conformance.isolated_process import CASE_TIMEOUTS, CrashError, IsolatedProcess
 from ultra_infer.conformance.random_graphs.case import GraphCase
+from ultra_infer.conformance.results import join_backends
 from ultra_infer.contract import registry
 from ultra_infer.contract.option import VERIFY_OFF, RuntimeOption
 from ultra_infer.ir.tensor import Array
@@ -87,7 +88,7 @@ def run_here(case: GraphCase, option: RuntimeOption) -> GraphRun:
         warnings.simplefilter("always", AccuracyWarning)
         try:
             with Runtime(dataclasses.replace(option, model=case.model)) as runtime:
-                backend = runtime.backend_name
+                backend = join_backends(piece.backend for piece in runtime.placement)
                 outputs = [runtime.infer(feed) for feed in case.feeds]
         except UltraInferError as error:
             return GraphRun("refused", backend, detail=str(error))

@@ -56,6 +56,8 @@ _NOISY_INPUTS = {"Resize": [0], "Pow": [0], "QuantizeLinear": [1], "DequantizeLi
 _NOISE = {"fp32": 2.0**-20, "fp16": 2.0**-9, "bf16": 2.0**-6}
 """The largest relative noise. It is eight steps of float32, and two of the short types."""
 _TRIALS = 24
+_SHARE_FLUSHED = 0.25
+"""In this share of the trials, an approximated result within its error of zero becomes exactly zero."""
 
 
 @dataclass(frozen=True)
@@ -153,7 +155,9 @@ def _draw_noise(noisy: _NoisyTensor, tensors: Tensors, precision: str | None, ra
         smallest = np.finfo(np.float16 if array.dtype == np.float16 else np.float32).tiny
         factor = np.where(np.abs(array) < smallest, random.choice([-1, 0, 1], array.shape), factor)
     if noisy.is_result and not _is_exact(noisy.node):
-        if op_type in _APPROXIMATED:
+        if op_type in _APPROXIMATED and random.random_sample() < _SHARE_FLUSHED:
+            factor = np.where(np.abs(array) < level / 2, 0, factor)
+        elif op_type in _APPROXIMATED:
             offset = level / 2 * random.uniform(-1, 1, array.shape)
         elif op_type in _MIXING:
             offset = level * np.abs(tensors[noisy.node.input[0]]).max(initial=0) * random.uniform(-1, 1, array.shape)

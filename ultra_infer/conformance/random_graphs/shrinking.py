@@ -12,16 +12,25 @@ from ultra_infer.contract.option import RuntimeOption
 
 
 def shrink(case: GraphCase, ruling: Ruling, option: RuntimeOption, engines: Engines) -> tuple[GraphCase, Ruling]:
-    """Return the smallest case found that has the same outcome, and its ruling."""
+    """Return the smallest case found that still fails, and its ruling.
+
+    A split vote can become a wrong answer on the way, since a judge may take a part of a graph that it refused whole.
+    """
     while True:
         trace = trace_case(case, engines, ruling.backend)
         for smaller in _smaller_cases(case, trace.calls if trace else case.feeds):
             new_ruling = judge_case(smaller, option, engines)
-            if new_ruling.outcome == ruling.outcome and bool(new_ruling.expected) == bool(ruling.expected):
+            if _fails_alike(new_ruling, ruling):
                 case, ruling = smaller, new_ruling
                 break
         else:
             return case, ruling
+
+
+def _fails_alike(new: Ruling, old: Ruling) -> bool:
+    if old.outcome == "undecided":
+        return bool(new.expected)
+    return new.outcome == old.outcome
 
 
 def _smaller_cases(case: GraphCase, calls: Sequence[Tensors]) -> Iterator[GraphCase]:

@@ -16,7 +16,7 @@ from ultra_infer.conformance.random_graphs.engines import Engines, Outputs, find
 from ultra_infer.conformance.random_graphs.generator import make_case
 from ultra_infer.conformance.random_graphs.shrinking import shrink
 from ultra_infer.conformance.random_graphs.voting import judge_case
-from ultra_infer.conformance.results import FAILURES, Result, as_one_line
+from ultra_infer.conformance.results import FAILURES, Result, as_one_line, split_backends
 from ultra_infer.contract.option import VERIFY_OFF, RuntimeOption
 from ultra_infer.runtime.selection import candidates
 
@@ -95,8 +95,15 @@ def _run_graph(number: int, engines: Engines, *, seed: int, option: RuntimeOptio
     ruling = judge_case(case, option, engines)
     detail = ruling.detail
     if ruling.outcome in FAILURES or ruling.expected:
-        small_case, small_ruling = shrink(case, ruling, option, engines)
-        saved = failures.save(name, small_case, small_ruling.expected)
-        detail = f"{', '.join(small_case.operators())}: {small_ruling.detail}. Saved as {saved / 'model.onnx'}"
+        small_case, ruling = shrink(case, ruling, option, engines)
+        expected = ruling.expected or _first_answer(small_case, engines, ruling.backend)
+        saved = failures.save(name, small_case, expected)
+        detail = f"{', '.join(small_case.operators())}: {ruling.detail}. Saved as {saved / 'model.onnx'}"
     seconds = time.perf_counter() - start
     return Result(name, ruling.outcome, as_one_line(detail), seconds, group=f"seed{seed}", backend=ruling.backend)
+
+
+def _first_answer(case: GraphCase, engines: Engines, suspect: str) -> Outputs:
+    """Return the outputs of the first judge that answers, other than `suspect`. They are empty if none does."""
+    runs = (engines.run(case, judge) for judge in engines.judges if judge.backend not in split_backends(suspect))
+    return next((run.outputs for run in runs if run.status == "answered"), ())

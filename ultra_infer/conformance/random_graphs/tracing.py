@@ -6,6 +6,7 @@ import onnx
 
 from ultra_infer.conformance.random_graphs.case import GraphCase
 from ultra_infer.conformance.random_graphs.engines import Engines
+from ultra_infer.conformance.results import split_backends
 from ultra_infer.contract.option import RuntimeOption
 from ultra_infer.ir.tensor import Array
 
@@ -27,7 +28,7 @@ def trace_case(case: GraphCase, engines: Engines, suspect: str) -> GraphTrace | 
     exposed = GraphCase(model.SerializeToString(), case.feeds)
     names = [info.name for info in model.graph.output]
     constants = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in model.graph.initializer}
-    for judge in sorted(engines.judges, key=lambda option: option.backend == suspect):
+    for judge in sorted(engines.judges, key=lambda option: option.backend in split_backends(suspect)):
         run = engines.run(exposed, judge)
         if run.status == "answered":
             results = [dict(zip(names, outputs, strict=True)) for outputs in run.outputs]

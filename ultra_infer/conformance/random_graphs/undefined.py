@@ -23,6 +23,9 @@ _DEFINED_FOR_INFINITY = _DEFINED_FOR_NAN | {
 }
 """In the others, it depends on the algorithm whether an infinity meets a zero or another infinity."""
 
+_LARGEST_TO_SQUARE = 1e18
+"""Above this, a sum of squares inside a float32 kernel may be such an infinity."""
+
 _EXACT_RESULTS: dict[str, Callable[..., Any]] = {
     "Add": np.add,
     "Sub": np.subtract,
@@ -69,9 +72,13 @@ def _non_finite_input(node: onnx.NodeProto, inputs: Sequence[Array]) -> str:
     floats = [array for array in inputs if array.dtype.kind == "f"]
     if node.op_type not in _DEFINED_FOR_NAN and any(np.isnan(array).any() for array in floats):
         return "NaN"
-    if node.op_type in _DEFINED_FOR_INFINITY or not any(np.isinf(array).any() for array in floats):
+    if node.op_type in _DEFINED_FOR_INFINITY:
         return ""
-    return "" if _is_masked_softmax(node, inputs[0]) else "an infinity"
+    if any(np.isinf(array).any() for array in floats):
+        return "" if _is_masked_softmax(node, inputs[0]) else "an infinity"
+    if any(np.any(np.abs(array.astype(np.float64)) > _LARGEST_TO_SQUARE) for array in floats):
+        return "a value whose square overflows"
+    return ""
 
 
 def _is_masked_softmax(node: onnx.NodeProto, scores: Array) -> bool:

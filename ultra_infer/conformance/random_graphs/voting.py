@@ -9,6 +9,7 @@ from ultra_infer.conformance.random_graphs.engines import Engines, GraphRun, Out
 from ultra_infer.conformance.random_graphs.rounding import Spread, measure_spread
 from ultra_infer.conformance.random_graphs.tracing import trace_case
 from ultra_infer.conformance.random_graphs.undefined import find_undefined
+from ultra_infer.conformance.results import split_backends
 from ultra_infer.contract.option import RuntimeOption
 
 Compare = Callable[[Outputs, Outputs], str]
@@ -64,7 +65,8 @@ def _vote(case: GraphCase, run: GraphRun, engines: Engines, compare: Compare) ->
 
     A backend's own plain run shares its kernels, so that cannot support it. It can only confirm another's dissent.
     """
-    others = [judge for judge in engines.judges if judge.backend != run.backend]
+    tested = split_backends(run.backend)
+    others = [judge for judge in engines.judges if judge.backend not in tested]
     support = 1
     dissenters: list[GraphRun] = []
     for asked, judge in enumerate(others, 1):
@@ -79,7 +81,7 @@ def _vote(case: GraphCase, run: GraphRun, engines: Engines, compare: Compare) ->
             return Ruling("right", run.backend)
 
     if support == 1:
-        own_runs = [engines.run(case, judge) for judge in engines.judges if judge.backend == run.backend]
+        own_runs = [engines.run(case, judge) for judge in engines.judges if judge.backend in tested]
         dissenters += [own for own in own_runs if own.status == "answered" and compare(run.outputs, own.outputs)]
     camps = [[other for other in dissenters if not compare(other.outputs, each.outputs)] for each in dissenters]
     opposition = max(camps, key=len, default=[])

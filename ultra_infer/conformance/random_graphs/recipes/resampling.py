@@ -31,7 +31,11 @@ def resize(draft: Draft) -> None:
         sizes = draft.literal([draft.between(1, 9) if axis in resized else x.length(axis) for axis in listed])
     else:
         factors = (0.5, 0.75, 1, 1.25, 1.5, 2, 2, 3)
-        scales = draft.literal([draft.pick(*factors) if axis in resized else 1 for axis in listed], "float32")
+        chosen = [draft.pick(*factors) if axis in resized else 1 for axis in listed]
+        # Where a scale leaves a length as it is, the specification's formula says 1, and its test data use the scale.
+        for axis, factor in zip(listed, chosen, strict=True):
+            require(factor == 1 or all(int(length * factor) != length for length in x.shape[axis]))
+        scales = draft.literal(chosen, "float32")
 
     y = draft.op(
         "Resize",
