@@ -10,6 +10,9 @@ from ultra_infer_reference.operators.arrays import Array, along_axis, at_least_s
 from ultra_infer_reference.operators.registry import operator
 from ultra_infer_reference.operators.windows import WindowAxis, split_padding, trailing, window_axes, window_elements
 
+_MAX_PATCH_ELEMENTS = 2**22
+"""Patches repeat an image once for each element of the kernel, so they are cut from a band of rows at a time."""
+
 
 @operator("Conv")
 def conv(
@@ -23,11 +26,14 @@ def conv(
     filters = at_least_single(weights).reshape(group, len(weights) // group, filter_size)
 
     result = np.empty((len(x), len(weights), *output_shape), filters.dtype)
+    rows_per_band = max(1, _MAX_PATCH_ELEMENTS // max(1, group * filter_size * math.prod(output_shape[1:])))
     for index, image in enumerate(at_least_single(x)):
-        # One image at a time, since its patches take as many times its memory as the kernel has elements.
-        patches = np.stack(list(window_elements(image, axes)), axis=1)
-        columns = patches.reshape(group, filter_size, math.prod(output_shape))
-        result[index] = (filters @ columns).reshape(result.shape[1:])
+        elements = list(window_elements(image, axes))
+        for first_row in range(0, output_shape[0], rows_per_band):
+            rows = slice(first_row, first_row + rows_per_band)
+            patches = np.stack([element[:, rows] for element in elements], axis=1)
+            columns = patches.reshape(group, filter_size, math.prod(patches.shape[2:]))
+            result[index, :, rows] = (filters @ columns).reshape(len(weights), *patches.shape[2:])
     return _with_bias(result, bias).astype(x.dtype, copy=False)
 
 

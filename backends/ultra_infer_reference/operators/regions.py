@@ -1,5 +1,6 @@
 """The operators of detectors that work on boxes."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -33,22 +34,26 @@ def roi_align(
     if not is_half_pixel:
         sizes = np.maximum(sizes, 1)
 
+    channels_last = np.ascontiguousarray(np.moveaxis(at_least_single(x), 1, -1))
     result = np.zeros((len(boxes), channels, output_height, output_width), x.dtype)
     for index, image_index in enumerate(batch_indices):
         rows = _sample_points(corners[index, 1], sizes[index, 1], output_height, sampling_ratio)
         columns = _sample_points(corners[index, 0], sizes[index, 0], output_width, sampling_ratio)
         if rows.size == 0 or columns.size == 0:
             continue
-        terms = [
-            as_double(x[image_index][:, row[:, :, None, None], column]) * row_weight[:, :, None, None] * column_weight
+        # Each term is [output row, sample, output column, sample, channels].
+        terms = (
+            channels_last[image_index][row[:, :, None, None], column]
+            * (row_weight[:, :, None, None] * column_weight)[..., None].astype(channels_last.dtype)
             for row, row_weight in _neighbours(rows, height)
             for column, column_weight in _neighbours(columns, width)
-        ]
-        # Each term is [channels, output row, sample, output column, sample].
+        )
         if mode == "max":
-            result[index] = np.max(terms, axis=(0, 3, 5))
+            # ONNX's test takes the largest weighted pixel, and not the largest interpolated sample.
+            bins = functools.reduce(np.maximum, terms).max(axis=(1, 3))
         else:
-            result[index] = np.sum(terms, axis=0).mean(axis=(2, 4))
+            bins = functools.reduce(np.add, terms).mean(axis=(1, 3))
+        result[index] = np.moveaxis(bins, -1, 0)
     return result
 
 
@@ -114,12 +119,8 @@ def non_max_suppression(
         candidates = np.argsort(-scores[image, label], kind="stable")
         if least_score is not None:
             candidates = candidates[scores[image, label, candidates] > least_score]
-        for _ in range(min(limit, len(candidates))):
-            best, others = candidates[0], candidates[1:]
-            selected.append((image, label, best))
-            candidates = others[~(_overlaps(first[image], second[image], best, others) > most_overlap)]
-            if not candidates.size:
-                break
+        kept = _suppress(first[image, candidates], second[image, candidates], limit, most_overlap)
+        selected += [(image, label, box) for box in candidates[kept]]
     return np.array(selected, np.int64).reshape(len(selected), 3)
 
 
@@ -127,9 +128,17 @@ def _scalar(value: Array | None, default: Any) -> Any:
     return default if value is None or value.size == 0 else value.flat[0]
 
 
-def _overlaps(low: Array, high: Array, box: int, others: Array) -> Any:
-    """Return the intersection over union of one box with each of the others, from their low and high corners."""
-    sides = np.minimum(high[box], high[others]) - np.maximum(low[box], low[others])
-    intersection = np.maximum(sides, 0).prod(-1)
-    union = (high[box] - low[box]).prod() + (high[others] - low[others]).prod(-1) - intersection
-    return intersection / union
+def _suppress(low: Array, high: Array, limit: int, most_overlap: float) -> list[int]:
+    """Return the boxes that no earlier kept box overlaps too much, given their low and high corners, best first."""
+    low, high = np.ascontiguousarray(low.T), np.ascontiguousarray(high.T)
+    areas = (high - low).prod(0)
+    is_candidate = np.ones(len(areas), bool)
+    kept: list[int] = []
+    while len(kept) < limit and is_candidate.any():
+        best = int(is_candidate.argmax())
+        kept.append(best)
+        sides = np.maximum(np.minimum(high, high[:, best, None]) - np.maximum(low, low[:, best, None]), 0)
+        intersections = sides[0] * sides[1]
+        is_candidate[intersections / (areas[best] + areas - intersections) > most_overlap] = False
+        is_candidate[best] = False
+    return kept
