@@ -12,6 +12,7 @@ import ultra_infer as ui
 from ultra_infer.graph import is_external
 from ultra_infer_openvino import engine
 from ultra_infer_openvino.dtypes import DTYPES
+from ultra_infer_openvino.true_division import keep_true_divisions
 
 _MIN_MAPPED_ELEMENTS = 128
 """A smaller tensor may be a shape or a list of axes, whose values OpenVINO's converter must see."""
@@ -49,8 +50,16 @@ def read_graph(graph: ui.Graph, mapped_weights: list[NDArray[Any]]) -> Any:
     Such a constant does not keep its memory alive. Each array is appended to `mapped_weights`, which the caller must
     keep for longer than the compiled model.
     """
-    if not graph.weight_files:
-        return engine.core().read_model(graph.serialize())
+    model = (
+        _read_with_mapped_weights(graph, mapped_weights)
+        if graph.weight_files
+        else engine.core().read_model(graph.serialize())
+    )
+    keep_true_divisions(model, graph)
+    return model
+
+
+def _read_with_mapped_weights(graph: ui.Graph, mapped_weights: list[NDArray[Any]]) -> Any:
     weights = {tensor.name: tensor for tensor in graph.model.graph.initializer if _should_be_mapped(tensor)}
     model = engine.core().read_model(_with_weights_as_inputs(graph, weights).serialize())
     for parameter in model.get_parameters():

@@ -100,10 +100,10 @@ def test_a_query_that_a_boolean_mask_hides_every_key_from_gives_zeros_in_bfloat1
     assert support.infer(text, "openvino", inputs, opset=23, verify="off")[0].ravel().tolist() == [0] * 4 + [1] * 4
 
 
-PEEPHOLES = """
-    w = Constant<value = float[1, 4, 1] {1, 1, 1, 1}>()
-    p = Constant<value = float[1, 3] {1, 1, 1}>()
-    [cell] out = LSTM<hidden_size = 1>(x, w, w, "", "", "", "", p)
+ROI_MAXIMUM = """
+    boxes = Constant<value = float[1, 4] {0, 0, 1, 1}>()
+    images = Constant<value = int64[1] {0}>()
+    [pool] out = RoiAlign<mode = "max">(x, boxes, images)
 """
 
 
@@ -119,19 +119,19 @@ def test_a_refusal_names_the_node_and_automatic_selection_moves_on():
 
 
 def test_rules_reach_into_subgraphs():
-    text = f"""g (float[1, 1, 1] x, bool c) => (float[1, 1, 1, 1] y) {{
-        y = If(c) <then_branch = t () => (float[1, 1, 1, 1] out) {{ {PEEPHOLES} }},
+    text = f"""g (float[1, 1, 1, 1] x, bool c) => (float[1, 1, 1, 1] y) {{
+        y = If(c) <then_branch = t () => (float[1, 1, 1, 1] out) {{ {ROI_MAXIMUM} }},
                    else_branch = e () => (float[1, 1, 1, 1] z) {{ z = Constant<value = float[1, 1, 1, 1] {{0}}>() }}>
     }}"""
-    with pytest.raises(ui.UnsupportedError, match="'cell'.*peepholes"):
+    with pytest.raises(ui.UnsupportedError, match="'pool'.*max mode"):
         support.runtime(text, "openvino", verify="off")
 
 
 def test_rules_reach_into_functions():
     model = onnx.parser.parse_model(f"""<ir_version: 10, opset_import: ["": 17, "own": 1]>
-        g (float[1, 1, 1] x) => (float[1, 1, 1, 1] y) {{ y = own.Cell(x) }}
-        <domain: "own", opset_import: ["": 17]> Cell (x) => (out) {{ {PEEPHOLES} }}""")
-    with pytest.raises(ui.UnsupportedError, match="peepholes"):
+        g (float[1, 1, 1, 1] x) => (float[1, 1, 1, 1] y) {{ y = own.Cell(x) }}
+        <domain: "own", opset_import: ["": 17]> Cell (x) => (out) {{ {ROI_MAXIMUM} }}""")
+    with pytest.raises(ui.UnsupportedError, match="max mode"):
         support.runtime(model, "openvino", verify="off")
 
 

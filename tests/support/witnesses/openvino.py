@@ -7,6 +7,8 @@ import numpy as np
 
 from support.witnesses import witness_from
 
+f32, i32, i64 = np.float32, np.int32, np.int64
+
 # The engine has other kernels for each instruction set. These rules hold on every CPU, and are needed only on some.
 HAS_AVX512 = "avx512f" in Path("/proc/cpuinfo").read_text() if sys.platform == "linux" else False
 NOT_NEEDED_HERE = ("without AVX-512",) if HAS_AVX512 else ("it takes NaN",)
@@ -16,6 +18,18 @@ def with_constant(operator, value, x, expected, kind="int64"):
     text = f"g ({kind}[1] x) => ({kind}[1] y) {{ c = Constant<value = {kind}[1] {{{value}}}>() y = {operator}(x, c) }}"
     return witness_from(text, np.array([x], kind), np.array([expected], kind))
 
+
+def sigmoid(x):
+    return 1 / (1 + np.exp(-x))
+
+
+def case(signature, body, inputs, expected, opset=18, **stored):
+    """A witness whose floats may differ from the expected ones by rounding."""
+    return witness_from(f"g {signature} {{ {body} }}", inputs, expected, opset, rtol=1e-5, **stored)
+
+
+NOTHING = np.zeros((0, 2), f32)
+ROWS = f32([[1, 1], [3, 3]])
 
 WITNESSES = {
     "it reads a stored empty": witness_from(
@@ -65,7 +79,214 @@ WITNESSES = {
     "it keeps a last window": "maxpool_2d_ceil_output_size_reduce_by_one",
     "it can leave the result unwritten": "tile",
     "it crashes on cropping": "constant_pad_negative_pads",
-    "it crashes on a tensor that is always empty": "groupedmatmul_zero_tokens_expanded",
     "it gives equal values": "top_k_same_values",
     "it drops a box": "nonmaxsuppression_iou_threshold_boundary",
+    # Empty tensors
+    "it crashes on, or misshapes": [
+        "groupedmatmul_zero_tokens_expanded",
+        case("(float[1] x) => (float[0, 2] y)", "y = Add(x, e)", f32([1]), NOTHING, e=NOTHING),
+    ],
+    "it crashes on gathering": case(
+        "(float[4, 0, 5] x, int64 i) => (float[4, 0] y)",
+        "y = Gather<axis = 2>(x, i)",
+        {"x": np.zeros((4, 0, 5), f32), "i": np.array(1)},
+        np.zeros((4, 0), f32),
+    ),
+    "it drops an empty operand": case(
+        "(float[n, m] x) => (float[?, ?] y)", "y = Concat<axis = 1>(x, e)", NOTHING, np.zeros((0, 4), f32), e=NOTHING
+    ),
+    "it leaves a sum of no": case(
+        "(float[n, m] x) => (float[?, ?] y)", "y = MatMul(x, e)", NOTHING.T, np.zeros((2, 2), f32), e=NOTHING
+    ),
+    "it makes a vector of a scalar": case(
+        "(float x) => (float y)", "y = Expand(x, s)", np.array(2, f32), np.array(2, f32), s=i64([])
+    ),
+    # Numbers
+    "it keeps 16-bit integers": case(
+        "(int32[3] x) => (float[3] y)",
+        "t = Cast<to = 5>(x)  y = Cast<to = 1>(t)",
+        i32([70000, -3, 32768]),
+        f32([70000 - 65536, -3, -32768]),
+    ),
+    "it multiplies by the reciprocal": case(
+        "(float[2] x) => (float[2] y)", "q = Div(x, k)  y = Ceil(q)", f32([21, 42]), f32([3, 6]), k=f32(7)
+    ),
+    "it takes the remainder": case(
+        "(float[4] x) => (float[4] y)",
+        "y = Mod<fmod = 1>(x, k)",
+        f32([1e9, -5.5, 3, 1]),
+        np.fmod(f32([1e9, -5.5, 3, 1]), f32([7, 2, np.inf, 0.1])),
+        k=f32([7, 2, np.inf, 0.1]),
+    ),
+    "it masks by multiplying": [
+        case("(float[2] x) => (float[2] y)", "y = ThresholdedRelu(x)", f32([-np.inf, 2]), f32([0, 2])),
+        case("(float[3] x) => (float[3] y)", "y = Shrink<bias = 1.0>(x)", f32([-np.inf, 0.2, 3]), f32([-np.inf, 0, 2])),
+    ],
+    "it crashes on a missing bound": case(
+        "(float[1, 1] x) => (float[2, 1] y)",
+        't = Resize<coordinate_transformation_mode = "half_pixel_symmetric">(x, , , s)  y = Clip(t)',
+        f32([[3]]),
+        f32([[3], [3]]),
+        20,
+        s=i64([2, 1]),
+    ),
+    "it skips the whole formula": [
+        case("(float[2] x) => (float[2] y)", "y = ReduceL1<noop_with_empty_axes = 1>(x)", f32([-1, 2]), f32([1, 2])),
+        case("(float[1] x) => (float[1] y)", "y = ReduceLogSum<noop_with_empty_axes = 1>(x)", f32([np.e]), f32([1])),
+    ],
+    "it adds an epsilon": case(
+        "(float[2, 2] x) => (float[2, 2] y)",
+        "y = LpNormalization(x)",
+        f32([[3e-6, 4e-6], [0, 0]]),
+        f32([[0.6, 0.8], [0, 0]]),
+    ),
+    "it misplaces a window of even": case(
+        "(float[1, 2, 1, 1] x) => (float[1, 2, 1, 1] y)",
+        "y = LRN<size = 2, alpha = 2.0, beta = 1.0>(x)",
+        f32([1, 2]).reshape(1, 2, 1, 1),
+        f32([1 / 6, 2 / 5]).reshape(1, 2, 1, 1),
+    ),
+    "it marks any one": case(
+        "(float[1, 20] x) => (float[1, 20] y)", "y = Hardmax(x)", f32([[0] + [1] * 19]), f32([[0, 1] + [0] * 18])
+    ),
+    # Recurrent cells
+    "it ignores sequence_lens": case(
+        "(float[t, n, c] x) => (float[?, ?, ?] y)",
+        "all, y = RNN<hidden_size = 1>(x, w, w, , lengths)",
+        np.ones((2, 2, 1), f32),
+        f32([[[np.tanh(1 + np.tanh(1))], [np.tanh(1)]]]),
+        w=f32([[[1]]]),
+        lengths=i32([2, 1]),
+    ),
+    "it knows three activations": case(
+        "(float[1, 1, 1] x) => (float[2, 1, 1] y)",
+        'all, y = GRU<hidden_size = 1, direction = "bidirectional", activations = ["Sigmoid", "Tanh", "Sigmoid", '
+        '"Relu"]>(x, w, w)',
+        f32([[[2]]]),
+        f32([[[sigmoid(-2) * np.tanh(2)]], [[sigmoid(-2) * 2]]]),
+        w=np.ones((2, 3, 1), f32),
+    ),
+    # Windows and resampling
+    "it misplaces or ignores the padding": [
+        case(
+            "(float[n, c, w] x) => (float[?, ?, ?] y)",
+            "y = ConvTranspose<strides = [2], output_shape = [2]>(x, k)",
+            f32([[[1, 2]]]),
+            f32([[[10, 2]]]),
+            k=f32([[[1, 10]]]),
+        ),
+        case(
+            "(float[n, c, w] x) => (float[?, ?, ?] y)",
+            'y = ConvTranspose<auto_pad = "SAME_LOWER">(x, k)',
+            f32([[[1, 2]]]),
+            f32([[[12, 20]]]),
+            k=f32([[[1, 10]]]),
+        ),
+    ],
+    "it counts what overhangs": case(
+        "(float[n, c, d, h, w] x) => (float[?, ?, ?, ?, ?] y)",
+        "y = AveragePool<kernel_shape = [1, 1, 3], strides = [1, 1, 2], pads = [0, 0, 1, 0, 0, 0], ceil_mode = 1, "
+        "count_include_pad = 1>(x)",
+        f32([[[[[3, 6, 2]]]]]),
+        f32([[[[[3, 4]]]]]),
+    ),
+    "where it gives indices": case(
+        "(float[1, 1, 2, 2] x) => (int64[1, 1, 1, 1] y)",
+        "m, y = MaxPool<kernel_shape = [2, 2], storage_order = 1>(x)",
+        f32([[[[0, 9], [1, 2]]]]),
+        i64([[[[2]]]]),
+    ),
+    "it lacks half_pixel_symmetric": "resize_upsample_scales_linear_half_pixel_symmetric",
+    "it divides by a rounded scale": case(
+        "(float[1, 1, 1, 20] x) => (float[1, 1, 1, 6] y)",
+        'y = Resize<nearest_mode = "round_prefer_ceil">(x, , , s)',
+        np.arange(20, dtype=f32).reshape(1, 1, 1, 20),
+        f32([[[[1, 5, 8, 11, 15, 18]]]]),
+        s=i64([1, 1, 1, 6]),
+    ),
+    "it ignores the scale of an axis": case(
+        "(float[1, 3] x) => (float[2, 3] y)",
+        'y = Resize<mode = "linear", coordinate_transformation_mode = "asymmetric">(x, , s)',
+        f32([[0, 1, 2]]),
+        f32([[0, 0.8, 1.6]] * 2),
+        s=f32([2, 1.25]),
+    ),
+    # Inputs that are not stored
+    "it fails to split": case(
+        "(float[n] x) => (float[?] y, float[?] z)",
+        "y, z = Split<num_outputs = 2>(x)",
+        f32([1, 2, 3]),
+        [f32([1, 2]), f32([3])],
+    ),
+    "it ignores a value that is not": case(
+        "(float[1] x, float v) => (float[2] y)",
+        "y = Pad(x, p, v)",
+        {"x": f32([1]), "v": np.array(7, f32)},
+        f32([7, 1]),
+        p=i64([1, 0]),
+    ),
+    "it crashes on axes": case(
+        "(float[2, 2] x, int64[1] axes) => (float[?, ?] y)",
+        "y = Slice(x, a, b, axes)",
+        {"x": ROWS, "axes": i64([-2])},
+        ROWS[1:],
+        a=i64([1]),
+        b=i64([2**63 - 1]),
+    ),
+    "it gives values where": case(
+        "(int32 x) => (int32[?] y)", "y = Range(a, x, d)", np.array(5, i32), i32([]), a=i32(4), d=i32(-2)
+    ),
+    "it gives the last tensor": case(
+        "(float[1] x, int64 i) => (float[1] y)",
+        "n = Neg(x)  s = SequenceConstruct(x, n)  y = SequenceAt(s, i)",
+        {"x": f32([1]), "i": np.array(-2)},
+        f32([1]),
+    ),
+    # Fusions
+    "it fuses a normalisation": case(
+        "(float[2, 2] x) => (float[2, 2] y)",
+        "s = Pow(x, two)  m = ReduceMean<axes = [-1], keepdims = 0>(s)  e = Add(m, eps)  d = Sqrt(e)  n = Div(x, d)  "
+        "y = Mul(n, w)",
+        ROWS,
+        ROWS / f32([1, 3]) * f32([1, 2]),
+        17,
+        two=f32(2),
+        eps=f32(1e-7),
+        w=f32([1, 2]),
+    ),
+    "it folds a Pad": case(
+        "(float[n, c, w] x) => (float[?, ?, ?] y)",
+        't = Pad(x, p)  y = Conv<auto_pad = "SAME_UPPER">(t, k)',
+        f32([[[1, 2, 3]]]),
+        f32([[[1, 3, 6, 5, 3]]]),
+        p=i64([0, 0, 1, 0, 0, 1]),
+        k=f32([[[1, 1, 1]]]),
+    ),
+    "it fuses a spelt-out PRelu": case(
+        "(float[1, 2, 2] x) => (float[1, 2, 2] y)",
+        "p = Relu(x)  n = Neg(x)  q = Relu(n)  m = Mul(q, s)  y = Sub(p, m)",
+        -np.ones((1, 2, 2), f32),
+        f32([[[-0.1, -0.5]] * 2]),
+        s=f32([0.1, 0.5]),
+    ),
+    "it fuses a stored value": case(
+        "(float[n] x) => (float[1, n] y)",
+        "t = Max(x, a)  y = Min(t, b)",
+        f32([-1, 9]),
+        f32([[0, 7]]),
+        a=f32(0),
+        b=f32([[7]]),
+    ),
+    "it fuses a rotary embedding": case(
+        "(float[1, 1, 1, 4] x) => (float[1, 1, 1, 4] y)",
+        "a = Slice(x, zero, one, last)  b = Slice(x, one, end, last)  n = Neg(b)  r = Concat<axis = -1>(n, a)  "
+        "p = Mul(x, c)  q = Mul(r, c)  y = Add(p, q)",
+        f32([[[[1, 2, 4, 8]]]]),
+        f32([[[[-2, -4, -8, 18]]]]),
+        zero=i64([0]),
+        one=i64([1]),
+        last=i64([-1]),
+        end=i64([2**63 - 1]),
+        c=np.full((1, 1, 1, 4), 2, f32),
+    ),
 }

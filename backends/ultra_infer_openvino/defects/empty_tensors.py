@@ -1,0 +1,157 @@
+"""These rules cover tensors that have no elements."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import onnx
+
+import ultra_infer as ui
+from ultra_infer.graph import Node
+from ultra_infer_openvino.defects.neighbours import output_shape
+from ultra_infer_openvino.defects.writer import NewNodes, Writer
+
+_EMPTY_MEANS_NONE = {
+    "ConstantOfShape": (0,),
+    "Expand": (1,),
+    "Reshape": (1,),
+    "Resize": (1, 2, 3),
+    "Squeeze": (1,),
+    "Unsqueeze": (1,),
+}
+"""By operator, the inputs that list sizes or axes. The engine understands an empty list there, as in a reduction."""
+
+
+def _stored_empty_operands(node: Node) -> list[int]:
+    """Return the positions of the inputs that are stored and empty, and that the engine would take for scalars."""
+    if node.domain:
+        return []
+    lists = (1,) if node.op_type.startswith("Reduce") else _EMPTY_MEANS_NONE.get(node.op_type, ())
+    stored = [position for position in range(len(node.proto.input)) if node.stored_type(position)]
+    return [position for position in stored if position not in lists and 0 in (node.shape(position) or ())]
+
+
+def _is_always_empty(node: Node, position: int) -> bool:
+    return 0 in (node.shape(position) or ())
+
+
+def _has_always_empty_result(node: Node) -> bool:
+    """Only an empty input is trusted as a cause, since some exporters declare a dynamic axis with the length 0."""
+    if node.domain or len(node.proto.output) != 1 or node.op_type in ("Constant", "ConstantOfShape"):
+        return False
+    has_empty_input = any(_is_always_empty(node, position) for position in range(len(node.proto.input)))
+    return has_empty_input and min(output_shape(node) or [-1]) == 0
+
+
+def _joins_tensors_that_are_empty_across(node: Node) -> bool:
+    """Return whether an operand of Concat is empty along an axis other than the one that is joined."""
+    for position in range(len(node.proto.input)):
+        shape = list(node.shape(position) or ())
+        if shape:
+            del shape[node.attribute("axis")]
+        if 0 in shape:
+            return True
+    return False
+
+
+def _summed_axes(node: Node) -> tuple[int, int]:
+    """Return the axis of each operand of a matrix product that is summed over."""
+    if node.op_type == "Gemm":
+        return (0 if node.attribute("transA") else 1), (1 if node.attribute("transB") else 0)
+    return -1, (0 if len(node.shape(1) or ()) == 1 else -2)
+
+
+def _sums_over_empty_axis(node: Node) -> bool:
+    shapes = node.shape(0), node.shape(1)
+    return any(shape and shape[axis] == 0 for shape, axis in zip(shapes, _summed_axes(node), strict=True))
+
+
+def _zeros(new: Writer, shape: str | Sequence[int], dtype: str | None) -> str:
+    return new.op("ConstantOfShape", shape, value=onnx.numpy_helper.from_array(np.zeros(1, dtype)))
+
+
+def compute_empty_operands(node: Node) -> NewNodes:
+    """Repair a node that reads stored empty tensors, by making those from their shapes."""
+    new = Writer(node)
+    inputs = list(node.proto.input)
+    for position in _stored_empty_operands(node):
+        inputs[position] = _zeros(new, node.shape(position) or (), node.dtype(position))
+    return new.giving(*new.again(inputs))
+
+
+def give_empty_result(node: Node) -> NewNodes:
+    """Repair a node whose result has no elements and a static shape, by making that from its shape."""
+    new = Writer(node)
+    return new.giving(_zeros(new, output_shape(node) or (), node.output_dtype()))
+
+
+def gather_nothing(node: Node) -> NewNodes:
+    """Repair a Gather whose data or indices are empty, by working out the shape of its empty result."""
+    known_shape = node.shape()
+    if known_shape is None:
+        return None
+    new = Writer(node)
+    axis = node.attribute("axis") % len(known_shape)
+    shape, indices_shape = (new.op("Shape", name) for name in node.proto.input)
+    before, after = new.op("Slice", shape, [0], [axis]), new.op("Slice", shape, [axis + 1], [len(known_shape)])
+    return new.giving(_zeros(new, new.op("Concat", before, indices_shape, after, axis=0), node.dtype()))
+
+
+def join_nothing(node: Node) -> NewNodes:
+    """Repair a Concat of empty tensors, by working out the shape of its empty result."""
+    new = Writer(node)
+    rank = max(len(node.shape(position) or ()) for position in range(len(node.proto.input)))
+    is_joined_axis = np.arange(rank) == node.attribute("axis") % rank
+    shape, *other_shapes = (new.op("Shape", name) for name in node.proto.input)
+    for other_shape in other_shapes:
+        shape = new.op("Add", shape, new.op("Where", is_joined_axis, other_shape, 0))
+    return new.giving(_zeros(new, shape, node.output_dtype()))
+
+
+def multiply_zeros(node: Node) -> NewNodes:
+    """Repair a matrix product over an empty axis, by giving that axis one zero in both operands."""
+    new = Writer(node)
+    inputs = list(node.proto.input)
+    for position, axis in enumerate(_summed_axes(node)):
+        shape = node.shape(position)
+        if shape is None:
+            return None
+        is_summed_axis = np.arange(len(shape)) == axis % len(shape)
+        inputs[position] = _zeros(new, new.op("Where", is_summed_axis, 1, new.op("Shape", inputs[position])), new.dtype)
+    return new.giving(*new.again(inputs))
+
+
+def pass_through(node: Node) -> NewNodes:
+    """Repair a node that should change nothing."""
+    new = Writer(node)
+    return new.giving(new.op("Identity", node.input(0)))
+
+
+RULES = (
+    ui.Defect(
+        "*", "it crashes on, or misshapes, some empty results", when=_has_always_empty_result, repair=give_empty_result
+    ),
+    ui.Defect(
+        "Gather",
+        "it crashes on gathering from, or with, a tensor that is always empty",
+        when=lambda node: _is_always_empty(node, 0) or _is_always_empty(node, 1),
+        repair=gather_nothing,
+    ),
+    ui.Defect(
+        "Concat",
+        "it drops an empty operand, though that adds to the length",
+        when=_joins_tensors_that_are_empty_across,
+        repair=join_nothing,
+    ),
+    ui.Defect(
+        "MatMul Gemm", "it leaves a sum of no products unwritten", when=_sums_over_empty_axis, repair=multiply_zeros
+    ),
+    ui.Defect(
+        "Expand",
+        "it makes a vector of a scalar that is expanded to no axes",
+        when=lambda node: node.shape(1) == (0,),
+        repair=pass_through,
+    ),
+    ui.Defect(
+        "*", "it reads a stored empty tensor as a scalar", when=_stored_empty_operands, repair=compute_empty_operands
+    ),
+)

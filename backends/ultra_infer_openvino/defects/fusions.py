@@ -1,0 +1,124 @@
+"""These rules cover groups of nodes that the engine's optimiser takes for something that they only resemble.
+
+The optimiser cannot be switched off. Most repairs here put a barrier inside the group, so that no pattern matches.
+"""
+
+import ultra_infer as ui
+from ultra_infer.graph import Node
+from ultra_infer_openvino.defects.neighbours import (
+    FLOATS,
+    comes_from,
+    producer_type,
+    reaches,
+)
+from ultra_infer_openvino.defects.writer import NewNodes, Writer, keep_apart
+
+_ARITHMETIC = ("Add", "Clip", "Div", "Log", "Max", "Mul", "Pow", "Reciprocal", "Sqrt", "Sub")
+
+
+def _drops_axis_inside_a_formula(node: Node) -> bool:
+    if node.attribute("keepdims") or node.dtype() not in FLOATS:
+        return False
+    return any(reader.op_type in _ARITHMETIC for reader, _ in node.consumers())
+
+
+def _feeds_a_window_with_automatic_padding(node: Node) -> bool:
+    readers = [reader for reader, _ in node.consumers()]
+    return any(reader.attribute("auto_pad", "NOTSET").startswith("SAME") for reader in readers)
+
+
+def _slope_position(node: Node) -> int | None:
+    """Return the position of a stored vector with which a Mul may scale the negative part of a tensor."""
+    for position in (0, 1):
+        if node.stored_type(position) and producer_type(node, 1 - position) in ("Relu", "Neg", "Sub", "Mul"):
+            slope_shape, shape = node.shape(position) or (), node.shape(1 - position) or ()
+            if len(slope_shape) == 1 and slope_shape[0] > 1 and len(shape) > 2 and shape[1] in (slope_shape[0], -1):
+                return position if comes_from(node, ("Relu", "Abs"), through=("Neg", "Sub", "Mul")) else None
+    return None
+
+
+def align_slope_with_last_axis(node: Node) -> NewNodes:
+    """Repair the Mul of a spelt-out PRelu, by making a row of its slope. Only a vector is taken to be per channel."""
+    new = Writer(node)
+    inputs = list(node.proto.input)
+    position = _slope_position(node) or 0
+    inputs[position] = new.unsqueeze(inputs[position], [0])
+    return new.giving(*new.again(inputs))
+
+
+def _ranks(node: Node) -> list[int] | None:
+    shapes = [node.shape(position) for position in range(len(node.proto.input))]
+    return None if None in shapes else [len(shape or ()) for shape in shapes]
+
+
+def _gains_axes_from_one_value(node: Node) -> bool:
+    """Return whether the result has more axes than the data, only because a single stored value has them."""
+    stored = [position for position in range(len(node.proto.input)) if node.stored_type(position)]
+    if not stored or len(stored) == len(node.proto.input) or (ranks := _ranks(node)) is None:
+        return False
+    data_rank = max(rank for position, rank in enumerate(ranks) if position not in stored)
+    is_wider = [ranks[position] > data_rank and set(node.shape(position) or ()) == {1} for position in stored]
+    return any(is_wider) and node.output_dtype() in FLOATS
+
+
+def add_axes_first(node: Node) -> NewNodes:
+    """Repair an elementwise node, by giving the data all of the result's axes beforehand."""
+    new = Writer(node)
+    ranks = _ranks(node) or []
+    inputs = list(node.proto.input)
+    for position, rank in enumerate(ranks):
+        if rank < max(ranks) and not node.stored_type(position):
+            inputs[position] = new.barrier(new.unsqueeze(inputs[position], range(max(ranks) - rank)))
+    return new.giving(*new.again(inputs))
+
+
+def _resembles_rotary_embedding(node: Node) -> bool:
+    """Return whether a Concat swaps two parts and negates one, but not as a rotary embedding is known to do.
+
+    That one takes equal halves of a tensor of four axes, and has a sine for each element of the last.
+    """
+    if len(node.proto.input) != 2 or producer_type(node) not in ("Neg", "Mul"):
+        return False
+    negation = node.producer(0)
+    if negation is None or not comes_from(negation, ("Slice", "Split"), through=()):
+        return False
+    products = [reader for reader in reaches(node, through=("Reshape", "Flatten")) if reader.op_type == "Mul"]
+    first, second = node.shape(0), node.shape(1)
+    if not products or not first or not second:
+        return False
+    factor_shapes = [product.shape(position) or (1,) for product in products for position in (0, 1)]
+    return first[-1] != second[-1] or any(shape[-1] == 1 for shape in factor_shapes)
+
+
+RULES = (
+    ui.Defect(
+        "ReduceMean ReduceSum ReduceMax ReduceL2",
+        "it fuses a normalisation as if its reduction kept the axis",
+        when=_drops_axis_inside_a_formula,
+        repair=keep_apart,
+    ),
+    ui.Defect(
+        "Pad",
+        "it folds a Pad into the next node, whose automatic padding then replaces it",
+        when=_feeds_a_window_with_automatic_padding,
+        repair=keep_apart,
+    ),
+    ui.Defect(
+        "Mul",
+        "it fuses a spelt-out PRelu, and then applies the slope along the channels",
+        when=lambda node: _slope_position(node) is not None,
+        repair=align_slope_with_last_axis,
+    ),
+    ui.Defect(
+        "Add Div Max Min Mul Pow Sub",
+        "it fuses a stored value into an activation, and loses the axes that the value adds",
+        when=_gains_axes_from_one_value,
+        repair=add_axes_first,
+    ),
+    ui.Defect(
+        "Concat",
+        "it fuses a rotary embedding without checking its shapes",
+        when=_resembles_rotary_embedding,
+        repair=keep_apart,
+    ),
+)

@@ -1,0 +1,79 @@
+"""These rules cover integers, which the engine computes in 32 bits, as float32, or with saturation."""
+
+import ultra_infer as ui
+from ultra_infer.graph import Node, computing_in
+from ultra_infer_openvino.integers import (
+    COMPUTED_IN_FLOAT32,
+    EXACT_IN_FLOAT32,
+    MULTIPLICATIONS,
+    NARROWED_DTYPES,
+    computes_on_data,
+    stores_integer_above,
+)
+
+_INT32_MAX = 2**31 - 1
+_HALF_OF_INT32_RANGE = 2**30
+
+_WIDER_TYPES = {"int8": "int32", "uint8": "int32", "int16": "int32", "uint16": "int32"}
+"""For each short integer, the type in which its arithmetic does not saturate."""
+
+
+def _product_may_be_inexact(node: Node) -> bool:
+    is_narrowed = node.dtype() in NARROWED_DTYPES
+    is_int32_through_float32 = node.dtype() == "int32" and node.op_type in COMPUTED_IN_FLOAT32
+    return (is_narrowed or is_int32_through_float32) and computes_on_data(node)
+
+
+def _may_shift_signed_integer_too_far(node: Node) -> bool:
+    if not (node.dtype() or "").startswith("int"):
+        return False
+    amounts = node.constant(1)
+    if amounts is None:
+        return True
+    computed_bits = min(8 * amounts.itemsize, 32)
+    is_safe = (amounts >= 0) & (amounts < computed_bits - 1)
+    return not is_safe.all()
+
+
+RULES = (
+    ui.Defect(
+        "*",
+        "it computes integers in 32 bits, and a stored value does not fit",
+        when=stores_integer_above(_INT32_MAX, NARROWED_DTYPES),
+    ),
+    ui.Defect(
+        "Add Sub Sum",
+        "it adds integers in 32 bits, and a stored value is near that limit",
+        when=stores_integer_above(_HALF_OF_INT32_RANGE, NARROWED_DTYPES),
+        warn=True,
+    ),
+    ui.Defect(
+        " ".join(sorted(COMPUTED_IN_FLOAT32 - {"Clip"})),
+        "it computes this on integers as float32, and a stored value is past 2**24",
+        when=stores_integer_above(EXACT_IN_FLOAT32, (*NARROWED_DTYPES, "int32")),
+        warn=True,
+    ),
+    ui.Defect(
+        " ".join(MULTIPLICATIONS),
+        "it computes integers in 32 bits or as float32, and a product can outgrow that",
+        when=_product_may_be_inexact,
+        warn=True,
+    ),
+    ui.Defect(
+        "Add Sub Mul Neg Abs",
+        "its short integers saturate, where other engines wrap around",
+        when=lambda node: node.dtype() in _WIDER_TYPES,
+        repair=computing_in(**_WIDER_TYPES),
+    ),
+    ui.Defect(
+        "BitShift",
+        "it mishandles negative and oversized shifts of signed integers",
+        when=_may_shift_signed_integer_too_far,
+    ),
+    ui.Defect(
+        "BitShift",
+        "it shifts in at most 32 bits, and saturates where bits should be dropped",
+        when=lambda node: node.attribute("direction") == "LEFT" and computes_on_data(node),
+        warn=True,
+    ),
+)

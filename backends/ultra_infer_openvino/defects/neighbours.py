@@ -1,0 +1,82 @@
+"""This module answers the questions that several families of rules ask about a node and the nodes around it."""
+
+from collections.abc import Collection
+
+from ultra_infer.graph import Node
+
+FLOATS = ("float16", "bfloat16", "float32", "float64")
+
+MOVERS = frozenset(
+    {"Concat", "DepthToSpace", "Dropout", "Expand", "Flatten", "Gather", "GatherElements", "GatherND", "Identity"}
+    | {"Pad", "Reshape", "Slice", "SpaceToDepth", "Split", "Squeeze", "Tile", "Transpose", "Unsqueeze", "Where"}
+)
+"""The operators that select or rearrange values, and compute no new ones."""
+
+
+def reads_floats(node: Node) -> bool:
+    """Return whether the node's first input has a floating-point type, of any width."""
+    return "float" in (node.dtype() or "")
+
+
+def output_shape(node: Node, index: int = 0) -> tuple[int, ...] | None:
+    """Return the shape of an output, with -1 for a dynamic dimension, or None if its rank is not known."""
+    output_type = node.type_of(node.output(index))
+    if output_type is None or not output_type.tensor_type.HasField("shape"):
+        return None
+    return tuple(size.dim_value if size.HasField("dim_value") else -1 for size in output_type.tensor_type.shape.dim)
+
+
+def producer_type(node: Node, position: int = 0) -> str | None:
+    """Return the operator that computes an input, or None if no node does."""
+    producer = node.producer(position)
+    return producer.op_type if producer else None
+
+
+def reaches(node: Node, through: Collection[str]) -> list[Node]:
+    """Return the nodes that read the node's result, directly or by way of the operators in `through`."""
+    found = dict.fromkeys(reader for reader, _ in node.consumers())
+    pending = list(found)
+    while pending:
+        current = pending.pop()
+        if current.op_type not in through:
+            continue
+        for output in range(len(current.proto.output)):
+            readers = [reader for reader, _ in current.consumers(output) if reader not in found]
+            found.update(dict.fromkeys(readers))
+            pending += readers
+    return list(found)
+
+
+def comes_from(node: Node, sources: Collection[str], through: Collection[str]) -> bool:
+    """Return whether an input comes from one of `sources`, directly or by way of the operators in `through`."""
+    pending = [node]
+    visited = {node}
+    while pending:
+        current = pending.pop()
+        for position in range(len(current.proto.input)):
+            producer = current.producer(position)
+            if producer is None or producer in visited:
+                continue
+            if producer.op_type in sources:
+                return True
+            visited.add(producer)
+            if producer.op_type in through:
+                pending.append(producer)
+    return False
+
+
+def depends_on_the_call(node: Node, position: int) -> bool:
+    """Return whether an input is given, and is neither stored nor computed from stored values alone."""
+    pending = [(node, position)]
+    visited = set()
+    while pending:
+        reader, index = pending.pop()
+        if not reader.input(index) or reader.stored_type(index):
+            continue
+        producer = reader.producer(index)
+        if producer is None or producer.op_type in ("If", "Loop", "Scan"):
+            return True
+        if producer not in visited:
+            visited.add(producer)
+            pending += [(producer, index) for index in range(len(producer.proto.input))]
+    return False
