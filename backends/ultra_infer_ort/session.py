@@ -1,16 +1,23 @@
 """This module opens an ONNX Runtime session with an option's settings, on the device that the option names."""
 
+import logging
 from collections import Counter
 from typing import Any
 
 import ultra_infer as ui
 from ultra_infer.graph import nodes_of
 from ultra_infer_ort import engine
+from ultra_infer_ort.defects.passes import disabled_passes
 from ultra_infer_ort.settings import OrtSettings
+
+logger = logging.getLogger("ultra_infer.backends.ort")
 
 _OPTIMISATION_LEVELS = {0: "ORT_DISABLE_ALL", 1: "ORT_ENABLE_BASIC", 2: "ORT_ENABLE_EXTENDED"}
 _PARALLEL_EXECUTION = 1
 _DEFAULT_INTER_OP_THREADS = 2
+
+_KEEP_ACTIVATIONS_IN_FLOATS = "1"
+"""The accuracy level of the products into which the optimiser fuses dequantised weights. Its own choice is int8."""
 
 
 def open_session(graph: ui.Graph, option: ui.RuntimeOption) -> Any:
@@ -25,18 +32,38 @@ def open_session(graph: ui.Graph, option: ui.RuntimeOption) -> Any:
 
     session_options = _session_options(option)
     _fix_dimensions(session_options, graph, option)
+    if passes := disabled_passes(graph):
+        session_options.add_session_config_entry("optimization.disable_specified_optimizers", ";".join(passes))
     if graph.path is None and graph.folder is not None:
         weights_folder = str(graph.folder)
         session_options.add_session_config_entry("session.model_external_initializers_file_folder_path", weights_folder)
 
     model = str(graph.path) if graph.path else graph.serialize()
-    session = ort.InferenceSession(model, session_options, providers, enable_fallback=False)
+    session = _open_optimised_if_possible(model, session_options, providers)
     if on_gpu and engine.CUDA_PROVIDER not in session.get_providers():
         raise ui.BackendUnavailableError(
             "its CUDA provider did not start, and it would have run on the CPU. "
             "Install the CUDA and cuDNN libraries: pip install 'onnxruntime-gpu[cuda,cudnn]'"
         )
     return session
+
+
+def _open_optimised_if_possible(model: str | bytes, session_options: Any, providers: list[Any]) -> Any:
+    """Open a session. The optimiser fails on some valid graphs, so after a failure, try once more without it."""
+    ort = engine.module()
+    unoptimised = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    try:
+        return ort.InferenceSession(model, session_options, providers, enable_fallback=False)
+    except Exception as error:  # The engine's errors have no public base class.
+        if session_options.graph_optimization_level == unoptimised:
+            raise
+        session_options.graph_optimization_level = unoptimised
+        try:
+            session = ort.InferenceSession(model, session_options, providers, enable_fallback=False)
+        except Exception:
+            raise error from None
+        logger.warning("ort runs this model without its optimiser, which failed on it: %s", error)
+        return session
 
 
 def output_infos(graph: ui.Graph, session: Any) -> list[ui.TensorInfo]:
@@ -75,6 +102,9 @@ def _session_options(option: ui.RuntimeOption) -> Any:
         # Repacked weights are a second copy of them, and pay off only over many calls.
         options.add_session_config_entry("session.disable_prepacking", "1")
     options.graph_optimization_level = getattr(ort.GraphOptimizationLevel, level)
+
+    if option.precision not in ("int8", "int4"):
+        options.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", _KEEP_ACTIVATIONS_IN_FLOATS)
 
     # Given a number of threads, the engine pins none of them, so all stay within the process's CPU affinity.
     options.intra_op_num_threads = option.threads or 0

@@ -6,6 +6,7 @@ import pytest
 
 import support
 import ultra_infer as ui
+from support.witnesses import witness_from
 from ultra_infer.deploy.description import describe
 from ultra_infer.deploy.resolving import resolve
 from ultra_infer_ort import engine
@@ -72,3 +73,37 @@ def test_a_decoder_says_so_if_its_attention_is_not_fused(decoder, change, caplog
         assert f"each step copies the KV cache: the node {attention.name!r}" in caplog.text
     else:
         assert not caplog.text
+
+
+def test_a_graph_that_the_optimiser_fails_on_runs_without_it(caplog):
+    text = """g (int32[3] x) => (int32[3] y) <int32 low = {-1}, int32 high = {2}> {
+        r = Relu(x)  c = Clip(r, low, high)  y = Neg(c) }"""
+    assert support.infer(text, "ort", {"x": np.int32([-5, 1, 5])}, verify="off")[0].tolist() == [0, -1, -2]
+    assert "without its optimiser" in caplog.text
+
+
+def test_a_product_with_dequantised_weights_keeps_its_activations_in_floats():
+    random = np.random.default_rng(0)
+    x, w = random.normal(size=(2, 32)).astype("float32"), random.integers(-99, 99, (32, 8), "int8")
+    text = "g (float[2, 32] x) => (float[2, 8] y) { v = DequantizeLinear(w, s)  y = MatMul(x, v) }"
+    case = witness_from(text, x, None, w=w, s=np.float32(0.5))
+    np.testing.assert_allclose(support.infer(case.model, "ort", case.inputs, verify="off")[0], x @ w / 2, atol=1e-3)
+
+
+@pytest.mark.parametrize("shape", [(2, 1, 3, 4), (0, 1, 3, 4), (2, 1, 3, 0), (2, 1, 0, 4)])
+def test_an_einsum_of_dynamic_shapes_is_right_with_and_without_elements(shape):
+    text = """g (float[?, ?, ?, ?] x, float[?, ?, ?] z) => (float[?, ?, ?, ?] y) {
+        y = Einsum<equation = "a...ij,...kj->a...ki">(x, z) }"""
+    random = np.random.default_rng(0)
+    inputs = {"x": random.random(shape, "float32"), "z": random.random((5, 2, shape[-1]), "float32")}
+    (y,) = support.infer(text, "ort", inputs, opset=12, verify="off")
+    np.testing.assert_allclose(y, np.einsum("a...ij,...kj->a...ki", *inputs.values()), rtol=1e-5, strict=True)
+
+
+@pytest.mark.parametrize(("operator", "reduce"), [("MaxPool", np.max), ("AveragePool", np.mean)])
+def test_a_pooling_that_could_have_no_rows_is_right_where_it_has_some(operator, reduce):
+    text = f"""g (float[1, 16, h, w] x) => (float[1, 16, ?, ?] y) {{
+        y = {operator}<kernel_shape = [3, 2], strides = [2, 1]>(x) }}"""
+    x = np.random.default_rng(0).random((1, 16, 7, 4), "float32")
+    windows = np.lib.stride_tricks.sliding_window_view(x, (3, 2), (2, 3))[:, :, ::2]
+    np.testing.assert_allclose(support.infer(text, "ort", {"x": x}, verify="off")[0], reduce(windows, (4, 5)), 1e-5)

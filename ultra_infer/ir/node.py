@@ -36,6 +36,9 @@ class NodeContext(Protocol):
     def stored_type(self, name: str) -> int | None:
         """Return ONNX's number for a tensor's element type, if the model stores its values."""
 
+    def stored_shape(self, name: str) -> tuple[int, ...] | None:
+        """Return a tensor's shape, if the model stores its values."""
+
     def producer(self, name: str) -> "Node | None":
         """Return the node that computes a tensor."""
 
@@ -128,6 +131,11 @@ class Node:
         """
         name = self.input(index)
         return self._scope.stored_type(name) if name else None
+
+    def stored_shape(self, index: int) -> tuple[int, ...] | None:
+        """Return the shape of an input, if the model stores its values. This neither infers nor reads them."""
+        name = self.input(index)
+        return self._scope.stored_shape(name) if name else None
 
     def type_of(self, name: str | None) -> onnx.TypeProto | None:
         """Return the declared or inferred type of any tensor that is visible to this node."""

@@ -122,6 +122,19 @@ class Scope:
         scope = self._defining_scope(name)
         return scope._stored_types.get(name) if scope else None
 
+    def stored_shape(self, name: str) -> tuple[int, ...] | None:
+        """Return the shape of an initializer, or of the output of a Constant node, without reading a large one."""
+        scope = self._defining_scope(name)
+        if scope is None or name not in scope._stored_types:
+            return None
+        if name in scope._initializers:
+            return tuple(scope._initializers[name].dims)
+        attribute = scope._producers[name].proto.attribute[0]
+        if attribute.name == "value":
+            return tuple(attribute.t.dims)
+        values = self.constant(name)
+        return None if values is None else values.shape
+
     def producer(self, name: str) -> Node | None:
         """Return the node that computes a tensor, or None for an input or an initializer."""
         scope = self._defining_scope(name)

@@ -1,0 +1,16 @@
+"""These rules list the nodes on which ONNX Runtime is known to give a wrong answer without an error, or to crash.
+
+A node that matches a rule is repaired if the rule's `repair` can do it, else warned about if the rule says `warn`,
+and else refused. In a rule's reason, "it" is the engine.
+"""
+
+from ultra_infer_ort.defects import crashes, fusions, kernels, normalisation_fusions, quantised_fusions
+
+# The rules that mark a node come last, since a repair that replaces the node would drop its mark.
+DEFECTS = (
+    *kernels.DEFECTS,
+    *crashes.DEFECTS,
+    *quantised_fusions.DEFECTS,
+    *normalisation_fusions.DEFECTS,
+    *fusions.DEFECTS,
+)

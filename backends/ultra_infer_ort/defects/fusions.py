@@ -1,0 +1,81 @@
+"""These rules cover patterns of nodes that ONNX Runtime's optimiser takes for something else."""
+
+import ultra_infer as ui
+from ultra_infer.graph import Node
+from ultra_infer_ort.defects.passes import without_passes
+from ultra_infer_ort.defects.tracing import has_several_axes, is_size, readers, source, stored, stored_number
+
+_PAD_AXES = 3
+_RANGE_START, _RANGE_LIMIT, _RANGE_STEP = range(3)
+
+
+def _may_multiply_by_a_vector(node: Node) -> bool:
+    """The optimiser moves a Transpose through many operators, so one need not be next to the node."""
+    return node.producer(0) is not None and not has_several_axes(node, 1)
+
+
+def _is_inexact_reciprocal(node: Node) -> bool:
+    """Return whether the node may be `1 / x` before a Mul, where that differs from a division by x."""
+    if not any(readers(node, "Mul")):
+        return False
+    numerator = stored(node, 0)
+    if numerator is None:
+        # The numerator may be folded into a constant. If the divisor is stored too, so is the whole quotient.
+        return node.producer(0) is not None and not node.stored_type(1) and "int" in (node.dtype() or "")
+    is_one = numerator.size == 1 and numerator.item() == 1
+    return is_one and (numerator.dtype.kind in "iu" or numerator.ndim > 0)
+
+
+def _expands_to_nothing(node: Node) -> bool:
+    sizes = stored(node, 1)
+    if sizes is not None:
+        return 0 in sizes
+    shape_node = source(node, 1, "Shape")
+    return shape_node is not None and 0 in (shape_node.shape(0) or ())
+
+
+def _gathers_a_range_that_is_no_slice(node: Node) -> bool:
+    """A negative bound counts from the end in a Slice, and not in a Range."""
+    indices = source(node, 1, "Range")
+    if indices is None:
+        return False
+    for position in (_RANGE_START, _RANGE_LIMIT, _RANGE_STEP):
+        value = stored_number(indices, position)
+        may_be_negative = not is_size(indices, position) if value is None else value < 0
+        if may_be_negative:
+            return True
+    return False
+
+
+DEFECTS = (
+    ui.Defect(
+        "MatMul",
+        "its optimiser drops a Transpose before a product with a vector",
+        when=_may_multiply_by_a_vector,
+        repair=without_passes("MatmulTransposeFusion"),
+    ),
+    ui.Defect(
+        "Div",
+        "its optimiser turns (1 / x) * y into y / x, for integers too, and forgets the shape of the 1",
+        when=_is_inexact_reciprocal,
+        repair=without_passes("DivMulFusion"),
+    ),
+    ui.Defect(
+        "Expand",
+        "its optimiser drops an Expand to a size of zero",
+        when=_expands_to_nothing,
+        repair=without_passes("ExpandElimination"),
+    ),
+    ui.Defect(
+        "Gather",
+        "its optimiser takes a Gather of a Range for a Slice, even if the Range has negative numbers",
+        when=_gathers_a_range_that_is_no_slice,
+        repair=without_passes("GatherToSliceFusion"),
+    ),
+    ui.Defect(
+        "Pad",
+        "its optimiser overlooks the axes of a Pad as it moves a Transpose past it",
+        when=lambda node: node.input(_PAD_AXES) and node.producer(0),
+        repair=without_passes("TransposeOptimizer", "TransposeOptimizer_CPUExecutionProvider"),
+    ),
+)
