@@ -1,6 +1,6 @@
-"""The `reference` backend runs models in NumPy, on `onnx.reference`.
+"""The `reference` backend runs models node by node, in NumPy. The other backends are checked against it.
 
-The other backends are checked against it, and it is the shortest of the built-in ones to read.
+`evaluator` walks the graph, `operators` computes the nodes, and `onnx.reference` supplies the rare operators.
 """
 
 from ultra_infer_reference.adapter import ReferenceBackend

@@ -5,9 +5,10 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
-from ultra_infer_reference.operators.arrays import Array, along_axis, as_double, positive_axis
+from ultra_infer_reference.operators.arrays import Array, along_axis, as_double, is_float, positive_axis
 from ultra_infer_reference.operators.registry import operator
 
 
@@ -132,13 +133,11 @@ def shrink(x: Array, *, bias: float, lambd: float) -> Array:
 
 @operator("Clip")
 def clip(x: Array, min: Array | float | None = None, max: Array | float | None = None) -> Array:
-    """Where the bounds cross, every element becomes the upper one. An absent bound leaves an infinity as it is."""
-    result = x
-    if min is not None:
-        result = np.maximum(result, _as_bound(min, x))
-    if max is not None:
-        result = np.minimum(result, _as_bound(max, x))
-    return result
+    """Where the bounds cross, every element becomes the upper one. An absent bound is the type's finite limit."""
+    limits = ml_dtypes.finfo(x.dtype) if is_float(x.dtype) else np.iinfo(x.dtype)
+    lower = _as_bound(limits.min if min is None else min, x)
+    upper = _as_bound(limits.max if max is None else max, x)
+    return np.asarray(np.minimum(np.maximum(x, lower), upper))
 
 
 def _as_bound(bound: Array | float, x: Array) -> Array:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import onnx
 
-from ultra_infer_reference.operators.arrays import Array, at_least_single, dtype_of, integers, is_float
+from ultra_infer_reference.operators.arrays import Array, dtype_of, integers, is_float
 from ultra_infer_reference.operators.registry import operator
 
 _CONSTANT_TYPES = {
@@ -40,9 +40,9 @@ def range_(start: Array, limit: Array, delta: Array, *, stash_type: int = 1) -> 
     if not is_float(dtype):
         count = len(range(start.item(), limit.item(), delta.item()))
         return np.asarray(start.item() + np.arange(count) * delta.item()).astype(dtype)
-    first, end, step = (at_least_single(value).reshape(()) for value in (start, limit, delta))
+    first, end, step = (float(value.item()) for value in (start, limit, delta))
     count = max(math.ceil((end - first) / step), 0)
-    return np.asarray(float(first) + np.arange(count) * float(step)).astype(dtype)
+    return np.asarray(first + np.arange(count) * step).astype(dtype)
 
 
 @operator("Cast", since=6)

@@ -106,7 +106,7 @@ def non_max_suppression(
     *,
     center_point_box: int,
 ) -> Array:
-    """Of equal scores, the earlier box comes first. A box must score above the threshold, as in ONNX's tests."""
+    """Of equal scores, the earlier box comes first. A box must score above the threshold."""
     if center_point_box:
         first, second = boxes[..., :2] - boxes[..., 2:] / 2, boxes[..., :2] + boxes[..., 2:] / 2
     else:
