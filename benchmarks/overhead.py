@@ -12,6 +12,12 @@ from harness import THREADS, onnx_file, race, ratios, report
 TINY = '<ir_version: 8, opset_import: ["": 17]> tiny (float[1, 4] x) => (float[1, 4] y) { y = Relu(x) }'
 
 
+def write_tiny_model(folder):
+    path = f"{folder}/tiny.onnx"
+    onnx.save(onnx.parser.parse_model(TINY), path)
+    return path
+
+
 def ours(backend, path, feed):
     import ultra_infer as ui
 
@@ -35,7 +41,7 @@ def bare_openvino(path, feed):
 
 def main():
     with tempfile.TemporaryDirectory() as folder:
-        onnx.save(onnx.parser.parse_model(TINY), tiny := f"{folder}/tiny.onnx")
+        tiny = write_tiny_model(folder)
         pixels = np.random.default_rng(0).random((1, 3, 224, 224), np.float32)
         for label, path, feed, unit, scale in (
             ("one Relu", tiny, {"x": np.ones((1, 4), np.float32)}, "µs", 1e6),

@@ -14,9 +14,9 @@ ROUNDS = 3
 def percent_added_by_rules(path, backend):
     """Load a model once, and return the rules' time as a percentage of the rest. Imports are not timed."""
     from ultra_infer import Runtime, RuntimeOption
-    from ultra_infer.runtime import loading, selection
+    from ultra_infer.runtime import selection, single_backend
 
-    apply_defect_rules = loading.apply_defect_rules
+    apply_defect_rules = single_backend.apply_defect_rules
     rule_seconds = 0.0
 
     def timed_rules(*arguments):
@@ -26,9 +26,9 @@ def percent_added_by_rules(path, backend):
         rule_seconds += time.perf_counter() - start
         return result
 
-    option = RuntimeOption(path, backend=backend, threads=THREADS)
+    option = RuntimeOption(path, backend=backend, threads=THREADS, verify="off")
     selection.candidates(option)  # Probing imports the engine.
-    with mock.patch.object(loading, "apply_defect_rules", timed_rules):
+    with mock.patch.object(single_backend, "apply_defect_rules", timed_rules):
         start = time.perf_counter()
         Runtime(option)
         total_seconds = time.perf_counter() - start

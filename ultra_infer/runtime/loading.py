@@ -29,17 +29,20 @@ def load(option: RuntimeOption, reorder: Callable[[list[Candidate]], list[Candid
         ranked = reorder(ranked)
 
     refusals: list[UltraInferError] = []
+    lacking_something: list[Candidate] = []
     for candidate in ranked:
         try:
             return load_on(candidate, option)
         except REFUSALS as refusal:
             logger.info("%s", refusal)
             refusals.append(refusal)
+            if isinstance(refusal, UnsupportedError):
+                lacking_something.append(candidate)
     refusal_of_all = refusals[0] if len(refusals) == 1 else all_refused(refusals)
 
     if isinstance(refusal_of_all, ModelError) or option.model_format != ".onnx":
         raise refusal_of_all
-    takers = takers_in_order(option, ranked)
+    takers = takers_in_order(option, lacking_something)
     if len(takers) < 2:
         raise refusal_of_all
     try:

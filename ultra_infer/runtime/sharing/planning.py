@@ -31,7 +31,7 @@ _MAX_SEARCHES = 64
 
 
 def takers_in_order(option: RuntimeOption, ranked: Sequence[Candidate]) -> list[Assignment]:
-    """Return the backends that may share the option's model, the main one first. `ranked` are those that were tried.
+    """Return the backends that may share the option's model, the main one first. `ranked` have refused it whole.
 
     The list is empty if none of `ranked` has the precision. Where a later one lacks it, it keeps the model's types.
     """
