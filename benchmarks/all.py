@@ -13,7 +13,19 @@ from generate import PEERS
 from publish import RESULTS, publish
 from ultra_infer.base.machine import cpu_name
 
-NAMES = ("generate", "decoding", "vision_language", "classify", "ocr", "parts", "serve", "batch", "overhead", "rules", "verifying")
+NAMES = (
+    "generate",
+    "decoding",
+    "vision_language",
+    "classify",
+    "ocr",
+    "parts",
+    "serve",
+    "batch",
+    "overhead",
+    "rules",
+    "verifying",
+)
 _OURS = ("onnxruntime", "openvino", "pillow", "rapidocr", "torch", "transformers")
 _PEERS = ("onnxruntime-genai", "openvino-genai", "llama-cpp-python")
 

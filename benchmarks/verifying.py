@@ -59,7 +59,9 @@ def measure_loads(source, backend, cache):
         alone(seconds_to_first_answer, source, backend, "first", cache)
         times = in_turns(SETTINGS, ROUNDS, measure)
         detail = " and ".join(f"{statistics.median(seconds):.2f}" for seconds in times.values()) + " s"
-        report(f"{source.partition('/')[2]} on {backend}", f"{kind}, on over off", ratios(*times.values()), target, detail)
+        report(
+            f"{source.partition('/')[2]} on {backend}", f"{kind}, on over off", ratios(*times.values()), target, detail
+        )
 
 
 def calls(path, backend, verify, feed):
@@ -71,7 +73,9 @@ def calls(path, backend, verify, feed):
 def measure_calls(label, path, feed, backend, verify, target):
     times = race({setting: partial(calls, path, backend, setting, feed) for setting in (verify, "off")})
     detail = " and ".join(f"{statistics.median(seconds) * 1e3:.3g}" for seconds in times.values()) + " ms"
-    report(f"{label} on {backend}", f"a call with `verify={verify}` over `off`", ratios(*times.values()), target, detail)
+    report(
+        f"{label} on {backend}", f"a call with `verify={verify}` over `off`", ratios(*times.values()), target, detail
+    )
 
 
 def main():

@@ -315,14 +315,14 @@ def test_a_file_that_only_one_engine_reads_is_skipped(tmp_path):
         assert runtime.verification.status == "skipped"
 
 
-def test_a_model_that_no_other_backend_runs_is_skipped_and_not_cached(monkeypatch):
+def test_a_model_that_no_other_backend_runs_is_skipped(monkeypatch):
     for backend in (OrtBackend, OpenVinoBackend):
         monkeypatch.setattr(backend, "defects", [ui.Defect("*", "it runs nothing")])
     with support.runtime(CHAIN, "reference") as runtime:
         runtime.infer(X)
         assert runtime.verification.status == "skipped"
     with support.runtime(CHAIN, "reference") as runtime:
-        assert runtime.verification is None
+        assert runtime.verification.status == "skipped"  # The search for a judge is not repeated.
 
 
 def with_weights(text):
@@ -372,6 +372,8 @@ def test_a_model_that_the_memory_cannot_hold_for_a_judge_is_skipped(monkeypatch)
         assert "memory" in runtime.verification.detail
         assert runtime.verification.status == "skipped"
         runtime.infer(X)
+    with support.runtime(with_weights(CHAIN), "ort") as runtime:
+        assert runtime.verification is None  # There may be more memory now.
 
 
 # Each position's output is the sum of the square roots of all tokens so far.

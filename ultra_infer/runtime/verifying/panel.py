@@ -32,7 +32,11 @@ _FEW_NODES = 48
 
 
 class NoJudgeError(Exception):
-    """No other backend can run the model. The message says why."""
+    """No check is possible now. The message says why."""
+
+
+class UnjudgeableError(NoJudgeError):
+    """No other backend loads the model, so no later check is possible either."""
 
 
 @dataclass(frozen=True)
@@ -85,9 +89,9 @@ class Panel:
                 self._raise_if_a_node_must_fail(inputs, judge.layout)
             has_failed = True
         logger.info("no judge runs %r: %s", self._graph, "; ".join(reasons))
-        raise NoJudgeError(
-            "no other backend runs this input" if has_failed else "no other backend can judge this model"
-        )
+        if has_failed:
+            raise NoJudgeError("no other backend runs this input")
+        raise UnjudgeableError("no other backend can judge this model")
 
     def release(self) -> None:
         """Close the loaded judge, if there is one."""
@@ -230,6 +234,9 @@ class Panel:
 
 
 def _is_small(graph: Graph, inputs: Mapping[str, Array]) -> bool:
+    """Return whether even NumPy runs the graph in no time. A Loop may take any time, however small it is."""
+    if any(node.op_type == "Loop" for node in graph.nodes()):
+        return False
     total_bytes = graph.size + sum(array.nbytes for array in inputs.values())
     return total_bytes <= _SMALL_BYTES and len(graph.model.graph.node) <= _SMALL_NODES
 

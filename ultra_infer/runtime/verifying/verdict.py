@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Literal, TypeAlias
 
 from ultra_infer.base.machine import cpu_name
+from ultra_infer.contract import registry
 from ultra_infer.contract.option import RuntimeOption
 from ultra_infer.runtime import selection
 from ultra_infer.runtime.layout import NodeLayout
@@ -64,7 +65,7 @@ class VerdictCache:
         ]
         # Which backends were on offer decides nothing once the nodes are placed.
         placed = replace(layout, fallback=()).to_json()
-        self._key = [option.cache_key(), placed, engines, cpu_name(), _product_version()]
+        self._key = [option.cache_key(), placed, engines, registry.names(), cpu_name(), _product_version()]
 
     def read(self) -> StoredVerdict | None:
         """Return the verdict, or None if there is none."""

@@ -25,7 +25,7 @@ from ultra_infer.runtime.sharing.pieces import load_layout
 from ultra_infer.runtime.single_backend import LoadedBackend
 from ultra_infer.runtime.verifying.examiner import Examiner, Finding, OutvotedError
 from ultra_infer.runtime.verifying.opinion import Opinion, opinion_of
-from ultra_infer.runtime.verifying.panel import NoJudgeError, Panel
+from ultra_infer.runtime.verifying.panel import NoJudgeError, Panel, UnjudgeableError
 from ultra_infer.runtime.verifying.tolerance import lowest_precision
 from ultra_infer.runtime.verifying.verdict import StoredVerdict, VerdictCache, Verification, gravest
 
@@ -40,6 +40,7 @@ _MAX_WEAK_CHECKS = 3
 """An input of zeros or an empty answer shows little, so the next call is checked too, up to this many in all."""
 _MEMORY_PER_WEIGHT = 2
 """The memory that a judge needs while it loads and runs, in multiples of the model's weights."""
+_NO_MEMORY = "the CPU's memory cannot hold the model for a judge"
 
 
 class Hearing:
@@ -142,8 +143,12 @@ class Verifier:
                 finding = examine(hearing)
                 if finding.layout != layout:
                     self._replace_backend(hearing.graph, finding.layout)
-        except NoJudgeError as reason:
-            self._skip(route, str(reason))
+        except UnjudgeableError as reason:
+            self.share = 0.0
+            finding = Finding(Verification("skipped", str(reason)), layout)
+            is_weak = False
+        except (NoJudgeError, MemoryError) as reason:
+            self._skip(route, str(reason) if isinstance(reason, NoJudgeError) else _NO_MEMORY)
             return False
         except OutvotedError as refusal:
             self._refuse(refusal)
@@ -216,13 +221,13 @@ class Verifier:
             yield
             return
         if self.loaded.device != "cpu" or not self._is_sole_user():
-            raise NoJudgeError("the CPU's memory cannot hold the model for a judge")
+            raise NoJudgeError(_NO_MEMORY)
 
         self.loaded.handle.close()
         try:
             # What was closed has shown that the model fits once, so only a clear shortage stops the judge.
             if machine.available_memory() < hearing.graph.size:
-                raise NoJudgeError("the CPU's memory cannot hold the model for a judge")
+                raise NoJudgeError(_NO_MEMORY)
             yield
         finally:
             hearing.panel.release()
@@ -264,10 +269,10 @@ class Verifier:
             warn_of_accuracy(verification.detail, stacklevel=5)
 
     def _skip(self, route: Route, reason: str) -> None:
-        """Record that no check was possible. That is not cached, since another day may have the memory or the judge."""
+        """Record that no check was possible this time. A few more calls are tried, and the next load tries again."""
         logger.info("an answer of %s was not checked: %s", self.loaded.name, reason)
         self.verification = self.verification or Verification("skipped", reason)
-        self._set_checks_left(route, 0)
+        self._set_checks_left(route, max(self._checks_left[route] - 1, 0))
         if not self.share:
             self._close_hearing()
 
