@@ -28,7 +28,8 @@ def _spread(parameter: Array, x: Array, axis: int, block_size: int = 0) -> Array
         return parameter.reshape(())
     axis = positive_axis(axis, x.ndim)
     if block_size:
-        return parameter.take(np.arange(x.shape[axis]) // block_size, axis)
+        # The last block may be short.
+        return parameter.repeat(np.diff([*range(0, x.shape[axis], block_size), x.shape[axis]]), axis)
     if parameter.shape != (x.shape[axis],):
         raise ValueError(f"a scale or zero point of shape {list(parameter.shape)} does not fit axis {axis}")
     return along_axis(parameter, axis, x.ndim)
@@ -79,8 +80,8 @@ def dequantize_linear(
 ) -> Any:
     values = x.astype(np.float32)
     if zero_point is not None:
-        values -= _spread(zero_point, x, axis, block_size).astype(np.float32)
-    values *= _spread(scale, x, axis, block_size).astype(np.float32)
+        values -= _spread(zero_point.astype(np.float32), x, axis, block_size)
+    values *= _spread(scale.astype(np.float32), x, axis, block_size)
     return values.astype(dtype_of(output_dtype) if output_dtype else scale.dtype, copy=False)
 
 
