@@ -129,6 +129,8 @@ def _insert_noise(model: onnx.ModelProto, tensors: Tensors) -> list[_NoisyTensor
                     nodes += noise_nodes(_NoisyTensor(name, original, False, label), name, label)
                     node.input[position] = label
         nodes.append(node)
+        if node.op_type == "Unique":
+            continue  # Noise before it changes the shape of its result, which noise after it would then not fit.
         for position, name in enumerate(original.output):
             if takes_noise(name) and node.op_type not in MOVES:
                 node.output[position] = f"{name}_clean"

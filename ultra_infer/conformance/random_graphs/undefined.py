@@ -20,6 +20,7 @@ _DEFINED_FOR_NAN = MOVES | _COMPARISONS | {"Add", "Sub", "Mul", "Div", "Neg", "A
 _DEFINED_FOR_INFINITY = _DEFINED_FOR_NAN | {
     *("Relu", "Min", "Max", "Sign", "Floor", "Ceil", "Round", "Exp", "Log", "Tanh", "Sigmoid", "Erf", "Atan", "Sum"),
     *("ReduceMax", "ReduceMin", "ReduceSum", "ArgMax", "ArgMin", "TopK", "CastLike"),
+    *("MaxPool", "GlobalMaxPool", "QuantizeLinear"),
 }
 """In the others, it depends on the algorithm whether an infinity meets a zero or another infinity."""
 
@@ -60,6 +61,7 @@ def find_undefined(nodes: Sequence[onnx.NodeProto], tensors: Tensors) -> str:
                 or _cast_out_of_range(node, inputs[0], result)
                 or _integer_overflow(node, inputs, result)
                 or _zero_over_zero(node, inputs[0])
+                or _norm_underflow(node, inputs[0])
             )
             if not reason and node.output[0] in read:
                 reason = _float_overflow(inputs, result)
@@ -113,6 +115,13 @@ def _combines_updates(node: onnx.NodeProto) -> bool:
 def _zero_over_zero(node: onnx.NodeProto, x: Array) -> str:
     """The scale of a tensor of zeros is zero, and the specification then divides by it."""
     return "a scale of zero" if node.op_type == "DynamicQuantizeLinear" and not x.any() else ""
+
+
+def _norm_underflow(node: onnx.NodeProto, x: Array) -> str:
+    if node.op_type not in ("LpNormalization", "ReduceL2"):
+        return ""
+    is_tiny = (x != 0) & (np.abs(x.astype(np.float64)) < 1 / _LARGEST_TO_SQUARE)
+    return "a value whose square underflows" if is_tiny.any() else ""
 
 
 def _float_overflow(inputs: Sequence[Array], result: Array) -> str:

@@ -85,7 +85,8 @@ def deconvolved(draft: Draft, x: Operand) -> Operand:
     weights = draft.weight(x.dtype, [channels, filters, *kernel])
     bias = draft.maybe(draft.weight(x.dtype, [filters * groups]))
     y = draft.op("ConvTranspose", x, weights, bias, group=groups, strides=strides, dilations=dilations, **attributes)
-    require(y.shortest > 0)
+    # ONNX's own inference stops halfway if `output_shape` is below the input's, and then rejects the right rank.
+    require(y.rank == x.rank and y.shortest > 0)
     return y
 
 
