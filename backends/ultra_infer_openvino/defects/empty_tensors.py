@@ -7,7 +7,9 @@ import onnx
 
 import ultra_infer as ui
 from ultra_infer.graph import Node
-from ultra_infer_openvino.defects.neighbours import output_shape
+from ultra_infer_openvino.defects.neighbours import (
+    output_shape,
+)
 from ultra_infer_openvino.defects.writer import NewNodes, Writer
 
 _EMPTY_MEANS_NONE = {
@@ -126,6 +128,58 @@ def pass_through(node: Node) -> NewNodes:
     return new.giving(new.op("Identity", node.input(0)))
 
 
+def _may_flatten_to_no_rows(node: Node) -> bool:
+    """With the usual axis, 1, the engine's guess for a length of 0 is right."""
+    shape = node.shape()
+    return shape is not None and min(shape, default=1) <= 0 and len(shape[: node.attribute("axis")]) > 1
+
+
+def flatten_by_lengths(node: Node) -> NewNodes:
+    """Repair Flatten, by working out both lengths of the result."""
+    new = Writer(node)
+    values, axes, split = node.proto.input[0], range(len(node.shape() or ())), node.attribute("axis")
+    lengths = []
+    for group in (axes[:split], axes[split:]):
+        length = new.op("Identity", [1])
+        for axis in group:
+            length = new.op("Mul", length, new.sizes(values, [axis]))
+        lengths.append(length)
+    return new.giving(new.reshape(values, new.op("Concat", *lengths, axis=0)))
+
+
+def _listed_axes(node: Node) -> list[int]:
+    stored = node.constant(1)
+    return list(node.attribute("axes", [])) if stored is None else stored.ravel().tolist()
+
+
+def reshape_nothing(node: Node) -> NewNodes:
+    """Repair a Squeeze or an Unsqueeze of an empty tensor, by working out the shape of its result."""
+    new = Writer(node)
+    rank, listed = len(node.shape() or ()), _listed_axes(node)
+    if node.op_type == "Squeeze":
+        sources = [axis for axis in range(rank) if axis not in listed and axis - rank not in listed]
+    else:
+        sources = list(range(rank))
+        for axis in sorted(axis % (rank + len(listed)) for axis in listed):
+            sources.insert(axis, rank)  # This is the place of the 1 that is appended to the shape.
+    lengths = new.op("Concat", new.op("Shape", node.input(0)), [1], axis=0)
+    return new.giving(_zeros(new, new.op("Gather", lengths, sources), node.dtype()))
+
+
+def _selects_nothing(node: Node) -> bool:
+    condition = node.constant(1)
+    return condition is not None and not condition.any()
+
+
+def slice_nothing(node: Node) -> NewNodes:
+    """Repair a Compress that selects nothing, with an empty slice."""
+    new = Writer(node)
+    axis = node.attribute("axis")
+    if axis is None:
+        return new.giving(_zeros(new, [0], node.dtype()))
+    return new.giving(new.op("Slice", node.input(0), [0], [0], [axis]))
+
+
 RULES = (
     ui.Defect(
         "*", "it crashes on, or misshapes, some empty results", when=_has_always_empty_result, repair=give_empty_result
@@ -153,5 +207,20 @@ RULES = (
     ),
     ui.Defect(
         "*", "it reads a stored empty tensor as a scalar", when=_stored_empty_operands, repair=compute_empty_operands
+    ),
+    ui.Defect(
+        "Flatten",
+        "it takes a length of 0 to mean the input's length",
+        when=_may_flatten_to_no_rows,
+        repair=flatten_by_lengths,
+    ),
+    ui.Defect(
+        "Squeeze Unsqueeze",
+        "it loses a dynamic length of a tensor that is always empty",
+        when=lambda node: _is_always_empty(node, 0) and _listed_axes(node),
+        repair=reshape_nothing,
+    ),
+    ui.Defect(
+        "Compress", "it crashes on a stored condition that selects nothing", when=_selects_nothing, repair=slice_nothing
     ),
 )

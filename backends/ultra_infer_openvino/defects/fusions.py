@@ -10,10 +10,12 @@ from ultra_infer_openvino.defects.neighbours import (
     comes_from,
     producer_type,
     reaches,
+    reads_floats,
 )
 from ultra_infer_openvino.defects.writer import NewNodes, Writer, keep_apart
 
 _ARITHMETIC = ("Add", "Clip", "Div", "Log", "Max", "Mul", "Pow", "Reciprocal", "Sqrt", "Sub")
+_ELEMENTWISE = (*_ARITHMETIC, "Abs", "Min", "Neg", "Relu", "Round", "Sigmoid", "Tanh")
 
 
 def _drops_axis_inside_a_formula(node: Node) -> bool:
@@ -90,6 +92,27 @@ def _resembles_rotary_embedding(node: Node) -> bool:
     return first[-1] != second[-1] or any(shape[-1] == 1 for shape in factor_shapes)
 
 
+def _scales_product_with_a_vector(node: Node) -> bool:
+    is_scaled = any(reader.op_type in ("Div", "Mul") for reader, _ in node.consumers())
+    return is_scaled and node.dtype() in FLOATS and len(node.shape(1) or ()) == 1
+
+
+def _is_quantised_next(node: Node) -> bool:
+    return reads_floats(node) and any(reader.op_type == "QuantizeLinear" for reader in reaches(node, _ELEMENTWISE))
+
+
+def _only_adds_axes(node: Node) -> bool:
+    sizes, shape = node.constant(1), node.shape()
+    return sizes is not None and shape is not None and len(sizes) > len(shape) and bool((sizes == 1).all())
+
+
+def unsqueeze_instead(node: Node) -> NewNodes:
+    """Repair an Expand to lengths of 1, which only adds axes in front."""
+    new = Writer(node)
+    added_axis_count = (node.shape(1) or (0,))[0] - len(node.shape() or ())
+    return new.giving(new.unsqueeze(node.proto.input[0], range(added_axis_count)))
+
+
 RULES = (
     ui.Defect(
         "ReduceMean ReduceSum ReduceMax ReduceL2",
@@ -120,5 +143,23 @@ RULES = (
         "it fuses a rotary embedding without checking its shapes",
         when=_resembles_rotary_embedding,
         repair=keep_apart,
+    ),
+    ui.Defect(
+        "MatMul",
+        "it folds a factor into an operand that is a vector, as if that were a matrix",
+        when=_scales_product_with_a_vector,
+        repair=keep_apart,
+    ),
+    ui.Defect(
+        "GlobalMaxPool ReduceMax ReduceMin",
+        "it fuses the quantising of an extreme, and keeps the extreme so far in 8 bits",
+        when=_is_quantised_next,
+        repair=keep_apart,
+    ),
+    ui.Defect(
+        "Expand",
+        "it drops an Expand to lengths of 1, though that adds axes",
+        when=_only_adds_axes,
+        repair=unsqueeze_instead,
     ),
 )

@@ -1,7 +1,7 @@
 """These rules cover the operators that rank values, and so must break ties."""
 
 import ultra_infer as ui
-from ultra_infer.graph import Node
+from ultra_infer.graph import Node, computing_in
 from ultra_infer_openvino.defects.writer import NewNodes, Writer
 
 _UNIQUE_OUTPUT_COUNT = 4
@@ -52,4 +52,10 @@ RULES = (
         warn=True,
     ),
     ui.Defect("NonMaxSuppression", "it drops a box whose overlap equals the threshold", warn=True),
+    ui.Defect(
+        "Unique",
+        "it misorders slices of bytes along an axis",
+        when=lambda node: node.attribute("axis") is not None and node.dtype() == "uint8",
+        repair=computing_in(uint8="float32"),
+    ),
 )

@@ -1,8 +1,14 @@
 """These rules cover quantising, and the kernels for 8-bit integers."""
 
+import numpy as np
+
 import ultra_infer as ui
 from ultra_infer.graph import SATURATION, Node, Replacement
-from ultra_infer_openvino.defects.writer import NewNodes
+from ultra_infer_openvino.defects.neighbours import (
+    producer_type,
+    reaches,
+)
+from ultra_infer_openvino.defects.writer import NewNodes, Writer, keep_apart
 
 _ZERO_POINT = 2
 
@@ -37,7 +43,8 @@ def _can_round_first(quantise: Node) -> bool:
     is_only_dequantised = not quantise.is_result() and all(
         reader.op_type == "DequantizeLinear" for reader, _ in quantise.consumers()
     )
-    if is_only_dequantised:  # The pair must stay as it is, so that the engine makes an int8 kernel of it.
+    # Such a pair must stay as it is, so that the engine makes an int8 kernel of it.
+    if is_only_dequantised and quantise.output_dtype() not in ("int16", "uint16"):
         return False
     scale_is_computed = quantise.producer(1) is not None and quantise.constant(1) is None
     if scale_is_computed:  # The last bit of such a scale would decide the ties.
@@ -45,8 +52,58 @@ def _can_round_first(quantise: Node) -> bool:
     return quantise.dtype(0) == quantise.dtype(1) and not quantise.attribute("block_size")
 
 
+def _may_round_the_other_way(node: Node) -> bool:
+    """Adding any zero point costs the last bits of a value, and int16 is computed with an odd one inside."""
+    if not node.input(_ZERO_POINT) or "int" not in (node.dtype(_ZERO_POINT) or ""):
+        return False
+    zero_point = node.constant(_ZERO_POINT)
+    is_offset = node.dtype(_ZERO_POINT) == "int16" or zero_point is None or bool(zero_point.astype(int).any())
+    return is_offset and node.shape(0) is not None and node.shape(1) is not None and _can_round_first(node)
+
+
+def _scales_the_summed_axis(node: Node) -> bool:
+    """Return whether a DequantizeLinear has a scale for each step of the sum in a matrix product that it feeds."""
+    if not node.stored_type(0) or node.attribute("block_size", 0):
+        return False
+    shape, scale_shape = node.shape(0) or (), node.shape(1) or ()
+    if len(shape) < 2 or scale_shape in ((), (1,)):
+        return False
+    scales_rows = node.attribute("axis", 1) % len(shape) == len(shape) - 2
+    for reader in reaches(node, through=("Transpose",)):
+        if reader.op_type in ("Gemm", "MatMul") and reader.input(0) != node.output():
+            is_transposed = (producer_type(reader, 1) == "Transpose") != bool(reader.attribute("transB", 0))
+            if scales_rows != is_transposed:
+                return True
+    return False
+
+
+def _has_scales_along_dynamic_axis(node: Node) -> bool:
+    shape, scale_shape = node.shape(0), node.shape(1)
+    if not shape or scale_shape in (None, (), (1,)) or node.attribute("block_size", 0):
+        return False
+    is_integer = "int" in (node.output_dtype() or "")
+    return is_integer and shape[node.attribute("axis", 1)] < 0
+
+
+def quantise_whole_steps(node: Node) -> NewNodes:
+    """Repair a QuantizeLinear that has a scale for each channel, by leaving it only the saturation to do."""
+    new = Writer(node)
+    rank, axis = len(node.shape() or ()), node.attribute("axis", 1)
+    values, scale = (new.cast(name, np.float32) for name in node.proto.input[:_ZERO_POINT])
+    steps = new.op("Round", new.divide(values, new.along(scale, axis, rank)))
+    if zero_point := node.input(_ZERO_POINT):
+        steps = new.op("Add", steps, new.along(new.cast(zero_point, np.float32), axis, rank))
+    return new.giving(*new.again([steps, 1.0, np.zeros((), node.output_dtype())], axis=None))
+
+
 RULES = (
     SATURATION,
+    ui.Defect(
+        "QuantizeLinear",
+        "it applies the scales to the wrong axis if that axis is dynamic",
+        when=_has_scales_along_dynamic_axis,
+        repair=quantise_whole_steps,
+    ),
     ui.Defect(
         "QuantizeLinear",
         "it adds the zero point before it rounds, so a value halfway between two steps can go the other way",
@@ -55,4 +112,16 @@ RULES = (
         warn=True,
     ),
     ui.Defect("DynamicQuantizeLinear", "it rounds ties the other way, and can give a scale of zero", warn=True),
+    ui.Defect(
+        "QuantizeLinear",
+        "it rounds after an offset of its own, which moves values at or near a tie",
+        when=_may_round_the_other_way,
+        repair=round_before_quantising,
+    ),
+    ui.Defect(
+        "DequantizeLinear",
+        "it takes the scales of a product's weights to be one for each output",
+        when=_scales_the_summed_axis,
+        repair=keep_apart,
+    ),
 )

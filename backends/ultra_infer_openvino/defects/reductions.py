@@ -4,7 +4,14 @@ import numpy as np
 
 import ultra_infer as ui
 from ultra_infer.graph import Node, Replacement
+from ultra_infer_openvino.defects.neighbours import (
+    producer_type,
+)
 from ultra_infer_openvino.defects.writer import NewNodes, Writer
+
+_REDUCTIONS = (
+    "ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum ReduceSumSquare"
+)
 
 _STEP_FOR_ONE_VALUE = {"ReduceL1": "Abs", "ReduceL2": "Abs", "ReduceLogSum": "Log"}
 """For each reduction that the engine wrongly skips, what it comes to for a single value."""
@@ -44,6 +51,26 @@ def restore_infinity(node: Node) -> NewNodes:
     return new.giving(new.op("Where", has_other_value, reduced, infinity))
 
 
+def _reduced_axes(node: Node) -> list[int]:
+    stored = node.constant(1)
+    return list(node.attribute("axes", [])) if stored is None else stored.ravel().tolist()
+
+
+def _counts_from_end_after_reshaping(node: Node) -> bool:
+    if producer_type(node) not in ("Reshape", "Unsqueeze") or min(_reduced_axes(node), default=0) >= 0:
+        return False
+    return node.shape() is not None
+
+
+def count_axes_from_front(node: Node) -> NewNodes:
+    """Repair a reduction, by giving it no negative axis."""
+    new = Writer(node)
+    axes = [axis % len(node.shape() or ()) for axis in _reduced_axes(node)]
+    if node.input(1):
+        return new.giving(*new.again([node.input(0), axes]))
+    return new.giving(*new.again([node.input(0)], axes=axes))
+
+
 RULES = (
     ui.Defect(
         "ReduceMax ReduceMin",
@@ -56,5 +83,11 @@ RULES = (
         "it skips the whole formula where there is no axis to reduce",
         when=_may_reduce_no_axis,
         repair=reduce_single_values,
+    ),
+    ui.Defect(
+        _REDUCTIONS,
+        "it moves a reduction before a change of shape, and does not adjust negative axes",
+        when=_counts_from_end_after_reshaping,
+        repair=count_axes_from_front,
     ),
 )

@@ -60,16 +60,20 @@ def _may_round_a_tie_wrongly(node: Node) -> bool:
     return mode == "align_corners" or not all(_is_power_of_two(scale) for scale in scales)
 
 
-def _may_keep_length_of_a_scaled_axis(node: Node) -> bool:
-    """Return whether a scale is so little over 1 that rounding down may leave the length as it is."""
-    if node.opset < 11 or _is_given_sizes(node):
+def _may_be_cubic_on_outer_axes(node: Node) -> bool:
+    """The engine's cubic kernel is for the last two axes of a tensor of two or four."""
+    if node.opset < 11 or node.attribute("mode") != "cubic":
         return False
-    lengths = node.shape() or ()
-    for axis, scale in zip(_resized_axes(node), _known_scales(node), strict=False):
-        shortest = max(lengths[axis], 2)  # An axis of one element gives that element at any scale.
-        if scale is not None and scale > 1 and int(shortest * scale) == shortest:
-            return True
-    return False
+    rank = len(node.shape() or ())
+    scales = dict(zip(_resized_axes(node), _known_scales(node), strict=False))
+    outer_scales = [scale for axis, scale in scales.items() if axis < rank - 2]
+    return rank not in (0, 2, 4) or any(scale not in (1, None) for scale in outer_scales)
+
+
+def state_adaptive_sampling(node: Node) -> NewNodes:
+    """Repair RoiAlign, by stating ONNX's default for `sampling_ratio`."""
+    new = Writer(node)
+    return new.giving(*new.again(node.proto.input, sampling_ratio=0))
 
 
 def resize_axis_by_axis(node: Node) -> NewNodes:
@@ -215,9 +219,15 @@ RULES = (
     ),
     ui.Defect(
         "Resize",
-        "it ignores the scale of an axis whose length stays the same",
-        when=_may_keep_length_of_a_scaled_axis,
+        "its cubic mode leaves the result unwritten, except on the last two axes",
+        when=_may_be_cubic_on_outer_axes,
         repair=resize_axis_by_axis,
     ),
     ui.Defect("RoiAlign", "its max mode interpolates first", when=lambda node: node.attribute("mode") == "max"),
+    ui.Defect(
+        "RoiAlign",
+        "it takes one sample for each bin by default, where the number should adapt",
+        when=lambda node: node.attribute("sampling_ratio", -1) < 0 and node.attribute("mode") == "avg",
+        repair=state_adaptive_sampling,
+    ),
 )

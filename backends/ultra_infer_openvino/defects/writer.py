@@ -1,4 +1,4 @@
-"""This module helps the repairs to write nodes that are valid in whichever operator set the model has."""
+"""This module helps the repairs to write nodes that the engine reads in whichever operator set the model has."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
@@ -18,7 +18,6 @@ Integers: TypeAlias = str | Sequence[int] | NDArray[Any]
 
 _FIRST_OPSET_WITH_AXES_INPUT = 13
 _FIRST_OPSET_WITH_REDUCE_AXES_INPUT = 18
-_FIRST_OPSET_WITH_ALLOWZERO = 14
 
 
 class Writer(Replacement):
@@ -52,9 +51,8 @@ class Writer(Replacement):
         return self._with_axes(op_type, value, axes, since, keepdims=keepdims)
 
     def reshape(self, value: str, shape: Integers) -> str:
-        """Add a Reshape in which, if the operator set allows it, a size of 0 means 0 and not "as in the input"."""
-        attributes = {"allowzero": 1} if self.node.opset >= _FIRST_OPSET_WITH_ALLOWZERO else {}
-        return self.op("Reshape", value, shape, **attributes)
+        """Add a Reshape in which a size of 0 means 0. The engine honours `allowzero` in any operator set."""
+        return self.op("Reshape", value, shape, allowzero=1)
 
     def along(self, vector: str, axis: int, rank: int) -> str:
         """Shape a vector so that it broadcasts along one axis of a tensor of this rank."""

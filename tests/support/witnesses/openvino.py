@@ -46,7 +46,15 @@ WITNESSES = {
     "it computes integers in 32 bits, and a float": witness_from(
         "g (float[1] x) => (int64[1] y) { y = Cast<to = 7>(x) }", np.float32([2**40]), np.int64([2**40])
     ),
-    "its short integers saturate": with_constant("Add", 100, 200, 44, "uint8"),
+    "its short integers saturate": [
+        with_constant("Add", 100, 200, 44, "uint8"),
+        case(
+            "(int8[n, m] x, int8[m] z) => (int8[n, m] y)",
+            "y = Div(x, z)",
+            {"x": np.full((8, 10), -38, np.int8), "z": np.full(10, 3, np.int8)},
+            np.full((8, 10), -12, np.int8),
+        ),
+    ],
     "it mishandles negative and oversized": "bitshift_right_int32_negative_shift",
     "it shifts in at most 32 bits": witness_from(
         'g (uint8[1] x) => (uint8[1] y) { y = BitShift<direction = "LEFT">(x, n) }',
@@ -82,6 +90,19 @@ WITNESSES = {
     "it gives equal values": "top_k_same_values",
     "it drops a box": "nonmaxsuppression_iou_threshold_boundary",
     # Empty tensors
+    "it loses a dynamic length": case(
+        "(float[n, 0] x) => (float[?, 1, 0] y)",
+        "r = Relu(x)  y = Unsqueeze(r, a)",
+        NOTHING.T,
+        np.zeros((2, 1, 0), f32),
+        a=i64([1]),
+    ),
+    "it takes a length of 0": case(
+        "(float[a, b, c] x) => (float[?, ?] y)", "y = Flatten<axis = 2>(x)", np.zeros((3, 0, 2), f32), NOTHING, 11
+    ),
+    "it crashes on a stored condition": case(
+        "(float[1] x) => (float[?] y)", "y = Compress<axis = 0>(x, c)", f32([1]), f32([]), c=np.bool_([False])
+    ),
     "it crashes on, or misshapes": [
         "groupedmatmul_zero_tokens_expanded",
         case("(float[1] x) => (float[0, 2] y)", "y = Add(x, e)", f32([1]), NOTHING, e=NOTHING),
@@ -102,6 +123,49 @@ WITNESSES = {
         "(float x) => (float y)", "y = Expand(x, s)", np.array(2, f32), np.array(2, f32), s=i64([])
     ),
     # Numbers
+    "it misorders slices": case(
+        "(uint8[n, m] x) => (int64[?] y)",
+        "u, y = Unique<axis = 0>(x)",
+        np.uint8([[244, 255], [0, 0], [255, 0], [255, 255]]),
+        i64([1, 0, 2, 3]),
+    ),
+    "it fills an unsigned": case(
+        "(uint32[n] x, uint32[m] z) => (uint32[?] y)",
+        'y = BitShift<direction = "RIGHT">(x, z)',
+        {"x": np.uint32([200, 9] * 10), "z": np.uint32([33, 1] * 10)},
+        np.uint32([0, 4] * 10),
+    ),
+    "it applies the scales": case(
+        "(float[n, m] x) => (uint8[n, m] y)",
+        "y = QuantizeLinear<axis = 0>(x, s)",
+        4 * ROWS,
+        np.uint8([[4, 4], [3, 3]]),
+        s=f32([1, 4]),
+    ),
+    "it computes wide unsigned": case(
+        "(uint32[1] x) => (uint32[1] y)", "t = BitwiseNot(x)  y = Sign(t)", np.uint32([1]), np.uint32([1])
+    ),
+    "it rounds after an offset": case(
+        "(float[2] x) => (int16[2] y)",
+        "y = QuantizeLinear(x, s, z)",
+        f32([1.5, -1.5]),
+        np.int16([2, -2]),
+        21,
+        s=f32(1),
+        z=np.int16(0),
+    ),
+    "it takes the scales": case(
+        "(float[1, 4] x) => (float[1, 4] y)",
+        "w = DequantizeLinear<axis = 0>(q, s)  y = MatMul(x, w)",
+        f32([[1, 1, 1, 1]]),
+        f32([[15] * 4]),
+        21,
+        q=np.ones((4, 4), np.int8),
+        s=f32([1, 2, 4, 8]),
+    ),
+    "it takes an attribute of zero": case(
+        "(float[1] x) => (float[1] y)", "y = HardSigmoid<alpha = 0.25, beta = 0.0>(x)", f32([1]), f32([0.25])
+    ),
     "it keeps 16-bit integers": case(
         "(int32[3] x) => (float[3] y)",
         "t = Cast<to = 5>(x)  y = Cast<to = 1>(t)",
@@ -167,6 +231,21 @@ WITNESSES = {
         w=np.ones((2, 3, 1), f32),
     ),
     # Windows and resampling
+    "its cubic mode": case(
+        "(float[2, 2, 2] x) => (float[4, 4, 4] y)",
+        'y = Resize<mode = "cubic">(x, , s)',
+        np.full((2, 2, 2), 7, f32),
+        np.full((4, 4, 4), 7, f32),
+        s=f32([2, 2, 2]),
+    ),
+    "it takes one sample": case(
+        "(float[1, 1, 1, 3] x) => (float[1, 1, 1, 1] y)",
+        "y = RoiAlign(x, box, image)",
+        f32([[[[0, 0, 9]]]]),
+        f32([[[[3]]]]),
+        box=f32([[0, 0, 3, 1]]),
+        image=i64([0]),
+    ),
     "it misplaces or ignores the padding": [
         case(
             "(float[n, c, w] x) => (float[?, ?, ?] y)",
@@ -204,13 +283,6 @@ WITNESSES = {
         f32([[[[1, 5, 8, 11, 15, 18]]]]),
         s=i64([1, 1, 1, 6]),
     ),
-    "it ignores the scale of an axis": case(
-        "(float[1, 3] x) => (float[2, 3] y)",
-        'y = Resize<mode = "linear", coordinate_transformation_mode = "asymmetric">(x, , s)',
-        f32([[0, 1, 2]]),
-        f32([[0, 0.8, 1.6]] * 2),
-        s=f32([2, 1.25]),
-    ),
     # Inputs that are not stored
     "it fails to split": case(
         "(float[n] x) => (float[?] y, float[?] z)",
@@ -243,6 +315,37 @@ WITNESSES = {
         f32([1]),
     ),
     # Fusions
+    "it moves a reduction": case(
+        "(float[2, 2] x) => (float[2, 1] y)",
+        "u = Unsqueeze(x, a)  y = ReduceSum<keepdims = 0>(u, b)",
+        ROWS,
+        f32([[2], [6]]),
+        a=i64([2]),
+        b=i64([-2]),
+    ),
+    "it fuses the quantising": case(
+        "(float[2, 3, 9, 4] x) => (uint8[2, 3, 1, 1] y)",
+        "m = GlobalMaxPool(x)  y = QuantizeLinear(m, s)",
+        np.full((2, 3, 9, 4), 8.4, f32),
+        np.full((2, 3, 1, 1), 17, np.uint8),
+        s=f32(0.5),
+    ),
+    "it drops an Expand": case(
+        "(float[n, m] x) => (float[1, ?, 2] y)",
+        "r = Reshape(x, s)  y = Expand(r, ones)",
+        ROWS,
+        ROWS[None],
+        s=i64([0, 2]),
+        ones=i64([1, 1, 1]),
+    ),
+    "it folds a factor": case(
+        "(float[2, 2] x) => (float[2] y)",
+        "m = MatMul(x, v)  y = Mul(m, k)",
+        ROWS,
+        f32([3, 90]),
+        v=f32([1, 2]),
+        k=f32([1, 10]),
+    ),
     "it fuses a normalisation": case(
         "(float[2, 2] x) => (float[2, 2] y)",
         "s = Pow(x, two)  m = ReduceMean<axes = [-1], keepdims = 0>(s)  e = Add(m, eps)  d = Sqrt(e)  n = Div(x, d)  "

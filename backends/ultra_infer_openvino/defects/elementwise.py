@@ -1,4 +1,4 @@
-"""These rules cover NaN and infinity."""
+"""These rules cover activations and comparisons."""
 
 import ml_dtypes
 
@@ -47,6 +47,14 @@ def state_both_bounds(node: Node) -> NewNodes:
     return new.giving(new.op("Identity", values))
 
 
+def clip_a_line(node: Node) -> NewNodes:
+    """Repair HardSigmoid, by writing it out."""
+    new = Writer(node)
+    scaled = new.op("Mul", node.input(0), new.number(node.attribute("alpha")))
+    line = new.op("Add", scaled, new.number(node.attribute("beta")))
+    return new.giving(new.op("Min", new.op("Max", line, new.number(0)), new.number(1)))
+
+
 RULES = (
     ui.Defect(
         "Greater GreaterOrEqual",
@@ -65,5 +73,11 @@ RULES = (
         "it crashes on a missing bound, if it could not convert an earlier node",
         when=_lacks_a_bound,
         repair=state_both_bounds,
+    ),
+    ui.Defect(
+        "HardSigmoid",
+        "it takes an attribute of zero to mean the default",
+        when=lambda node: node.attribute("alpha") == 0 or node.attribute("beta") == 0,
+        repair=clip_a_line,
     ),
 )
