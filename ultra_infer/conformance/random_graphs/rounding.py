@@ -55,7 +55,7 @@ _NOISY_INPUTS = {"Resize": [0], "Pow": [0], "QuantizeLinear": [1], "DequantizeLi
 
 _NOISE = {"fp32": 2.0**-20, "fp16": 2.0**-9, "bf16": 2.0**-6}
 """The largest relative noise. It is eight steps of float32, and two of the short types."""
-_TRIALS = 24
+_TRIALS = 64
 _SHARE_FLUSHED = 0.25
 """In this share of the trials, an approximated result within its error of zero becomes exactly zero."""
 
