@@ -131,9 +131,11 @@ def test_device_arrays_go_in_and_out_with_no_copy(gpu):
         x = runtime.allocate(info)
         y = runtime.allocate(info)
         x.write(np.ones((3, 2), np.float32))
-        gpu.calls.clear()
         runtime.bind_input_tensor("x", ForeignTensor(x))
         runtime.bind_output_tensor("y", ForeignTensor(y))
+        runtime.zero_copy_infer()  # The first call is copied for the judge.
+        assert runtime.verification.status == "agreed"
+        gpu.calls.clear()
         runtime.zero_copy_infer()
         assert "copy" not in gpu.calls and y.read().sum() == 12
 

@@ -237,11 +237,19 @@ def test_an_input_that_must_fail_is_an_error_and_the_runtime_stays_usable(instal
 
 
 @pytest.mark.parametrize("operator", ["Relu", "Exp"])
-def test_nan_survives_on_openvino_when_every_call_is_checked(operator):
-    text = f"g (float[n] x) => (float[n] y) {{ a = {operator}(x) y = Neg(a) }}"
+def test_nan_that_arises_in_the_model_survives_on_openvino_when_every_call_is_checked(operator):
+    text = f"g (float[n] x) => (float[n] y) {{ a = Sqrt(x) y = {operator}(a) }}"
     with support.runtime(text, "openvino", verify=1) as runtime:
-        runtime.infer(X)
-        assert np.isnan(runtime.infer({"x": np.float32([np.nan, 1])})[0]).tolist() == [True, False]
+        runtime.infer({"x": np.float32([4, 1])})
+        assert np.isnan(runtime.infer({"x": np.float32([-4, 1])})[0]).tolist() == [True, False]
+
+
+def test_an_input_whose_nan_is_dropped_gets_a_warning_and_changes_nothing(install):
+    with support.runtime(FLOOR, install("FloorsTowardsZero"), verify=1) as runtime:
+        runtime.infer({"x": np.float32([1.5])})
+        with pytest.warns(ui.AccuracyWarning, match="an input with NaN"):
+            runtime.infer({"x": np.float32([np.nan])})
+        assert (runtime.verification.status, len(runtime.placement)) == ("agreed", 1)
 
 
 def test_an_index_out_of_range_is_an_error_on_openvino_when_every_call_is_checked():

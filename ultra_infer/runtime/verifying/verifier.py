@@ -26,7 +26,7 @@ from ultra_infer.runtime.single_backend import LoadedBackend
 from ultra_infer.runtime.verifying.examiner import Examiner, Finding, OutvotedError
 from ultra_infer.runtime.verifying.opinion import Opinion, opinion_of
 from ultra_infer.runtime.verifying.panel import NoJudgeError, Panel, UnjudgeableError
-from ultra_infer.runtime.verifying.tolerance import lowest_precision
+from ultra_infer.runtime.verifying.tolerance import differing, lowest_precision
 from ultra_infer.runtime.verifying.verdict import StoredVerdict, VerdictCache, Verification, gravest
 
 logger = logging.getLogger(__name__)
@@ -129,6 +129,11 @@ class Verifier:
 
             def examine(hearing: Hearing) -> Finding:
                 judge = hearing.panel.first_opinion(inputs)
+                if _has_nan(inputs) and differing(answer, judge.outputs, hearing.precision):
+                    # Engines drop NaN at many nodes. Repairing them all would let one bad input slow every later call.
+                    message = f"{hearing.suspect.name} and {judge.name} give different answers to an input with NaN"
+                    warn_of_accuracy(message, stacklevel=6)
+                    raise NoJudgeError(message)
                 return hearing.examiner(inputs, judge).examine(opinion_of(hearing.suspect, answer))
 
             was_repaired = self.check("calls", examine, is_weak=_shows_little(inputs, answer))
@@ -286,6 +291,10 @@ class Verifier:
     def _set_checks_left(self, route: Route, count: int) -> None:
         self._checks_left[route] = count
         self.watches_calls = self.watches("calls")
+
+
+def _has_nan(inputs: Mapping[str, Array]) -> bool:
+    return any(np.isnan(array).any() for array in inputs.values() if dtype_kind(array.dtype) == "float")
 
 
 def _shows_little(inputs: Mapping[str, Array], answer: Mapping[str, Array]) -> bool:
