@@ -45,8 +45,9 @@ class InProcess(Engines):
         return GraphRun("refused" if answer is None else "answered", option.backend, [[answer]])
 
 
-def outcome_of(case, answer, **judges):
-    return judge_case(case, ui.RuntimeOption(backend="tested"), InProcess(case, tested=answer, **judges)).outcome
+def outcome_of(case, answer, precision=None, **judges):
+    option = ui.RuntimeOption(backend="tested", precision=precision)
+    return judge_case(case, option, InProcess(case, tested=answer, **judges)).outcome
 
 
 def test_no_graph_of_a_quick_run_is_silently_wrong_or_crashes():
@@ -176,6 +177,14 @@ def test_the_majority_decides(judges, outcome):
 def test_only_rounding_and_what_onnx_leaves_open_are_excused(nodes, x, answer, outcome):
     case = case_of(f"(float[2] x) => (float[2] y) {{ {nodes} }}", x=f32(x))
     assert outcome_of(case, f32(answer), openvino=None) == outcome
+
+
+@pytest.mark.parametrize(
+    ("x", "answer", "outcome"), [(2.9999, 3, "right"), (2.5, 3, "wrong"), (1e6, np.inf, "undecided")]
+)
+def test_at_fp16_the_inputs_are_rounded_too(x, answer, outcome):
+    case = case_of("(float[1] x) => (float[1] y) { y = Floor(x) }", x=f32([x]))
+    assert outcome_of(case, f32([answer]), "fp16", openvino=None) == outcome
 
 
 @pytest.mark.parametrize(

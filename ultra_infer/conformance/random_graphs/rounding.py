@@ -50,11 +50,13 @@ _APPROXIMATED = {
 """The usual kernels for these have a small absolute error, which is a large relative one near zero."""
 _MIXING = {"Resize", "GridSample", "RoiAlign", "DFT", "AffineGrid"}
 """In these, the rounding of a weight near zero brings in a little of the input's largest value."""
-_NOISY_INPUTS = {"Resize": [0], "Pow": [0], "QuantizeLinear": [1], "DequantizeLinear": []}
+_NOISY_INPUTS = {"Resize": [0], "Pow": [0], "QuantizeLinear": [1], "DequantizeLinear": [], "Range": [], "OneHot": []}
 """The inputs that get noise, for the operators where that is not each one."""
 
 _NOISE = {"fp32": 2.0**-20, "fp16": 2.0**-9, "bf16": 2.0**-6}
 """The largest relative noise. It is eight steps of float32, and two of the short types."""
+_SHORT_PRECISIONS = ("fp16", "bf16")
+"""At these, every tensor is rounded, the inputs and the constants too."""
 _TRIALS = 64
 _SHARE_FLUSHED = 0.25
 """In this share of the trials, an approximated result within its error of zero becomes exactly zero."""
@@ -74,7 +76,7 @@ class _NoisyTensor:
 def measure_spread(case: GraphCase, trace: GraphTrace, engines: Engines, precision: str | None) -> list[Spread] | None:
     """Return the spread of each call's outputs, or None if the judge cannot run the graph with noise."""
     model = case.parse()
-    noisy_tensors = _insert_noise(model, trace.calls[0])
+    noisy_tensors = _insert_noise(model, trace.calls[0], precision)
     random = np.random.RandomState(0)
     feeds = []
     for feed, tensors in zip(case.feeds, trace.calls, strict=True):
@@ -100,7 +102,7 @@ def measure_spread(case: GraphCase, trace: GraphTrace, engines: Engines, precisi
     return spreads
 
 
-def _insert_noise(model: onnx.ModelProto, tensors: Tensors) -> list[_NoisyTensor]:
+def _insert_noise(model: onnx.ModelProto, tensors: Tensors, precision: str | None) -> list[_NoisyTensor]:
     """Change the model so that it takes noise for its float tensors, and return those."""
     noisy_tensors: list[_NoisyTensor] = []
 
@@ -121,7 +123,7 @@ def _insert_noise(model: onnx.ModelProto, tensors: Tensors) -> list[_NoisyTensor
     for original in model.graph.node:
         node = onnx.NodeProto()
         node.CopyFrom(original)
-        if not _is_exact(node) and node.op_type not in _CORRECTLY_ROUNDED:
+        if precision in _SHORT_PRECISIONS or not (_is_exact(node) or node.op_type in _CORRECTLY_ROUNDED):
             for position in _NOISY_INPUTS.get(node.op_type, range(len(node.input))):
                 name = node.input[position]
                 if takes_noise(name):
@@ -149,12 +151,13 @@ def _is_exact(node: onnx.NodeProto) -> bool:
 def _draw_noise(noisy: _NoisyTensor, tensors: Tensors, precision: str | None, random: np.random.RandomState) -> Tensors:
     array = tensors[noisy.name]
     op_type = noisy.node.op_type
-    level = max(_NOISE["fp16" if array.dtype == np.float16 else "fp32"], _NOISE.get(precision or "", 0))
+    is_half = array.dtype == np.float16 or precision == "fp16"
+    level = max(_NOISE["fp16" if is_half else "fp32"], _NOISE.get(precision or "", 0))
     factor = 1 + level * random.uniform(-1, 1, array.shape) * _was_rounded(noisy, tensors, precision)
     offset = np.full(array.shape, -0.0)
-    if noisy.is_result:
+    if noisy.is_result or precision in _SHORT_PRECISIONS:
         # The sign of a zero is not specified, and a subnormal number may be flushed to zero.
-        smallest = np.finfo(np.float16 if array.dtype == np.float16 else np.float32).tiny
+        smallest = np.finfo(np.float16 if is_half else np.float32).tiny
         factor = np.where(np.abs(array) < smallest, random.choice([-1, 0, 1], array.shape), factor)
     if noisy.is_result and not _is_exact(noisy.node):
         if op_type in _APPROXIMATED and random.random_sample() < _SHARE_FLUSHED:
@@ -172,7 +175,7 @@ def _draw_noise(noisy: _NoisyTensor, tensors: Tensors, precision: str | None, ra
 def _was_rounded(noisy: _NoisyTensor, tensors: Tensors, precision: str | None) -> Array | bool:
     """Return which of the tensor's values may carry a rounding error."""
     node, array = noisy.node, tensors[noisy.name]
-    if precision in ("fp16", "bf16"):
+    if precision in _SHORT_PRECISIONS:
         return True
     if node.op_type in _CORRECTLY_ROUNDED:
         exact = _CORRECTLY_ROUNDED[node.op_type](*(tensors[name].astype(np.longdouble) for name in node.input))

@@ -47,7 +47,7 @@ _EXACT_RESULTS: dict[str, Callable[..., Any]] = {
 """For integer arithmetic, a function that gives the result without overflow, or else a bound on it."""
 
 
-def find_undefined(nodes: Sequence[onnx.NodeProto], tensors: Tensors) -> str:
+def find_undefined(nodes: Sequence[onnx.NodeProto], tensors: Tensors, precision: str | None) -> str:
     """Return a phrase about the first node whose result is undefined in this call, or "" if there is none."""
     read = {name for node in nodes for name in names_read(node)}
     for node in nodes:
@@ -62,6 +62,7 @@ def find_undefined(nodes: Sequence[onnx.NodeProto], tensors: Tensors) -> str:
                 or _integer_overflow(node, inputs, result)
                 or _zero_over_zero(node, inputs[0])
                 or _norm_underflow(node, inputs[0])
+                or _beyond_precision([*inputs, result], precision)
             )
             if not reason and node.output[0] in read:
                 reason = _float_overflow(inputs, result)
@@ -122,6 +123,14 @@ def _norm_underflow(node: onnx.NodeProto, x: Array) -> str:
         return ""
     is_tiny = (x != 0) & (np.abs(x.astype(np.float64)) < 1 / _LARGEST_TO_SQUARE)
     return "a value whose square underflows" if is_tiny.any() else ""
+
+
+def _beyond_precision(arrays: Sequence[Array], precision: str | None) -> str:
+    if precision != "fp16":
+        return ""
+    floats = [array for array in arrays if array.dtype.kind == "f"]
+    overflows = any(np.any(np.isfinite(array) & np.isinf(array.astype(np.float16))) for array in floats)
+    return "a value too large for fp16" if overflows else ""
 
 
 def _float_overflow(inputs: Sequence[Array], result: Array) -> str:

@@ -52,7 +52,7 @@ def judge_case(case: GraphCase, option: RuntimeOption, engines: Engines) -> Ruli
         return ruling
 
     nodes = case.parse().graph.node
-    undefined = [find_undefined(nodes, tensors) for tensors in trace.calls]
+    undefined = [find_undefined(nodes, tensors, option.precision) for tensors in trace.calls]
     ruling = vote([None if reason else spread for reason, spread in zip(undefined, spreads, strict=True)])
     if ruling.outcome == "right":
         reason = next(filter(None, undefined))

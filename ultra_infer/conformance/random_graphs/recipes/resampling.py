@@ -24,8 +24,9 @@ def resize(draft: Draft) -> None:
     absent = draft.literal([], "float32", 1) if draft.opset < 13 else None
     roi, scales, sizes = absent, absent, None
     if transform == "tf_crop_and_resize":
-        starts = [draft.pick(0, 0.25, -0.3) if axis in resized else 0 for axis in listed]
-        ends = [draft.pick(1, 0.75, 1.3) if axis in resized else 1 for axis in listed]
+        # A float holds these bounds exactly, so a sample that falls between two elements is a true tie.
+        starts = [draft.pick(0, 0.25, -0.375) if axis in resized else 0 for axis in listed]
+        ends = [draft.pick(1, 0.75, 1.25) if axis in resized else 1 for axis in listed]
         roi = draft.literal(starts + ends, "float32")
     if transform == "tf_crop_and_resize" or draft.chance(0.5):
         sizes = draft.literal([draft.between(1, 9) if axis in resized else x.length(axis) for axis in listed])
