@@ -12,6 +12,7 @@ from ultra_infer.graph import lower_opset
 from ultra_infer_openvino import engine
 from ultra_infer_openvino.buffers import RequestPool
 from ultra_infer_openvino.compiler import compile_model
+from ultra_infer_openvino.control_flow import hide_outputs_from_subgraphs
 from ultra_infer_openvino.defects import DEFECTS, REVIEWED_OPSET
 from ultra_infer_openvino.integer_checks import checks_for_inputs
 from ultra_infer_openvino.lowering import FusableDecoder, find_fusable_decoder, make_stateful
@@ -38,8 +39,8 @@ class OpenVinoBackend(ui.Backend):
 
     @classmethod
     def lower(cls, graph: ui.Graph, option: ui.RuntimeOption) -> ui.Graph:
-        """Return the graph in an operator set that the defect rules cover."""
-        return lower_opset(graph, REVIEWED_OPSET)
+        """Return the graph in an operator set that the defect rules cover, and in a form that the engine reads."""
+        return hide_outputs_from_subgraphs(lower_opset(graph, REVIEWED_OPSET))
 
     def init(self, option: ui.RuntimeOption) -> None:
         """Read the option's model, and compile it."""

@@ -39,6 +39,7 @@ class RequestPool:
         self._integer_checks = integer_checks
         self._input_ports = input_ports(compiled_model, [info.name for info in inputs])
         self._passes_raw_bytes = any(info.dtype.name in AS_BYTES for info in (*inputs, *outputs))
+        self._has_extra_outputs = len(compiled_model.outputs) > len(outputs)  # See `protect_results_of_branches`.
         self._idle_requests = [compiled_model.create_infer_request()]
         self._new_tensor = engine.module().Tensor
 
@@ -48,7 +49,7 @@ class RequestPool:
         request = self._take_request()
         outputs = list(run_request(request, tensors, share_outputs=False).values())
         # The engine returns a dict, in which two outputs that are the same tensor share one key.
-        if self._passes_raw_bytes or len(outputs) != len(self._outputs):
+        if self._passes_raw_bytes or self._has_extra_outputs or len(outputs) != len(self._outputs):
             outputs = [np.array(self._output_array(request, port)) for port in range(len(self._outputs))]
         self._idle_requests.append(request)
         return outputs

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 import ultra_infer as ui
 from ultra_infer.graph import is_external
 from ultra_infer_openvino import engine
+from ultra_infer_openvino.control_flow import protect_results_of_branches
 from ultra_infer_openvino.dtypes import DTYPES
 from ultra_infer_openvino.true_division import keep_true_divisions
 
@@ -50,12 +51,12 @@ def read_graph(graph: ui.Graph, mapped_weights: list[NDArray[Any]]) -> Any:
     Such a constant does not keep its memory alive. Each array is appended to `mapped_weights`, which the caller must
     keep for longer than the compiled model.
     """
-    model = (
-        _read_with_mapped_weights(graph, mapped_weights)
-        if graph.weight_files
-        else engine.core().read_model(graph.serialize())
-    )
+    if graph.weight_files:
+        model = _read_with_mapped_weights(graph, mapped_weights)
+    else:
+        model = engine.core().read_model(graph.serialize())
     keep_true_divisions(model, graph)
+    protect_results_of_branches(model, graph)
     return model
 
 

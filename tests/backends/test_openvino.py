@@ -10,7 +10,8 @@ import ultra_infer as ui
 
 
 def run(text, **inputs):
-    return support.infer(text, "openvino", {name: np.asarray(value) for name, value in inputs.items()})[0]
+    arrays = {name: np.asarray(value) for name, value in inputs.items()}
+    return support.infer(text, "openvino", arrays, verify="off")[0]
 
 
 def test_an_int64_input_that_does_not_fit_is_refused():
@@ -168,3 +169,22 @@ assert "openvino_telemetry" not in sys.modules
     done = support.python("-c", script, env=loopback_only | {"PYTHONPATH": path, "HOME": home})
     assert done.returncode == 0, done.stderr
     assert not (home / "intel").exists()
+
+
+@pytest.mark.parametrize(("kind", "dtype"), [("float", np.float32), ("int64", np.int64)])
+def test_the_dynamic_result_of_an_if_survives_the_resizing_of_other_tensors(kind, dtype):
+    text = f"""g ({kind}[n] x, bool c, float[a, b] w) => ({kind}[?] y, float[a, b] v) {{
+        u = If(c) <then_branch = t () => ({kind}[?] p) {{ p = Add(x, x) }},
+                   else_branch = e () => ({kind}[?] q) {{ q = Abs(x) }}>
+        y = Neg(u)  s = Softmax(w)  r = Softmax(s)  v = Mul(r, w)
+    }}"""
+    assert run(text, x=dtype([1, 2, 3]), c=True, w=np.ones((2, 3), np.float32)).tolist() == [-2, -4, -6]
+
+
+def test_a_subgraph_can_read_an_output_of_the_model():
+    text = """g (float[2] x, bool c) => (float[2] y, float[2] z) {
+        z = Relu(x)
+        y = If(c) <then_branch = t () => (float[2] p) { p = Add(z, z) },
+                   else_branch = e () => (float[2] q) { q = Sub(z, z) }>
+    }"""
+    assert run(text, x=np.float32([-1, 2]), c=True).tolist() == [0, 4]

@@ -5,8 +5,10 @@ import numpy as np
 
 import ultra_infer as ui
 from ultra_infer.graph import Node, Replacement, expand
-from ultra_infer_openvino.defects.neighbours import reads_floats
-from ultra_infer_openvino.defects.writer import NewNodes, Writer
+from ultra_infer_openvino.defects.neighbours import (
+    reads_floats,
+)
+from ultra_infer_openvino.defects.writer import NewNodes, Writer, keep_apart_from_input
 from ultra_infer_openvino.integers import NARROWED_DTYPES, computes_on_data
 
 _HIGH_BYTE_TYPES = {"int16": np.int8, "uint16": np.uint8}
@@ -71,6 +73,12 @@ def wrap_byte_by_byte(node: Node) -> NewNodes:
     return new.giving(*new.again([wrapped]))
 
 
+def _casts_a_later_output_to_bool(node: Node) -> bool:
+    producer = node.producer(0)
+    is_later_output = producer is not None and producer.output(0) != node.input(0)
+    return is_later_output and node.output_dtype() == "bool" and node.dtype() != "bool"
+
+
 RULES = (
     ui.Defect(
         "*",
@@ -109,4 +117,10 @@ RULES = (
         warn=True,
     ),
     ui.Defect("Cast", "it ignores round_mode", when=lambda node: node.output_dtype() == "float8_e8m0fnu"),
+    ui.Defect(
+        "Cast CastLike",
+        "it casts the first output of a node to bool, whichever one was meant",
+        when=_casts_a_later_output_to_bool,
+        repair=keep_apart_from_input,
+    ),
 )

@@ -12,7 +12,7 @@ from ultra_infer_openvino.defects.neighbours import (
     reaches,
     reads_floats,
 )
-from ultra_infer_openvino.defects.writer import NewNodes, Writer, keep_apart
+from ultra_infer_openvino.defects.writer import NewNodes, Writer, keep_apart, keep_apart_from_input
 
 _ARITHMETIC = ("Add", "Clip", "Div", "Log", "Max", "Mul", "Pow", "Reciprocal", "Sqrt", "Sub")
 _ELEMENTWISE = (*_ARITHMETIC, "Abs", "Min", "Neg", "Relu", "Round", "Sigmoid", "Tanh")
@@ -113,6 +113,22 @@ def unsqueeze_instead(node: Node) -> NewNodes:
     return new.giving(new.unsqueeze(node.proto.input[0], range(added_axis_count)))
 
 
+def _takes_a_shared_concat(node: Node) -> bool:
+    concat = node.producer(0)
+    return concat is not None and concat.op_type == "Concat" and (len(concat.consumers()) > 1 or concat.is_result())
+
+
+def _gathers_a_list_from_new_axis(node: Node) -> bool:
+    if producer_type(node) not in ("Reshape", "Unsqueeze") or node.shape(1) == ():
+        return False
+    shape = node.shape()
+    return shape is not None and shape[node.attribute("axis")] == 1
+
+
+def _follows_a_cast_to_integers(node: Node) -> bool:
+    return producer_type(node) in ("Cast", "CastLike") and "int" in (node.dtype() or "")
+
+
 RULES = (
     ui.Defect(
         "ReduceMean ReduceSum ReduceMax ReduceL2",
@@ -161,5 +177,23 @@ RULES = (
         "it drops an Expand to lengths of 1, though that adds axes",
         when=_only_adds_axes,
         repair=unsqueeze_instead,
+    ),
+    ui.Defect(
+        "Abs",
+        "it moves an Abs before a Concat, whose other readers then get its values too",
+        when=_takes_a_shared_concat,
+        repair=keep_apart_from_input,
+    ),
+    ui.Defect(
+        "Gather",
+        "it cancels a Gather against the Unsqueeze before it, whatever the indices' shape",
+        when=_gathers_a_list_from_new_axis,
+        repair=keep_apart_from_input,
+    ),
+    ui.Defect(
+        "NonZero",
+        "it drops the Cast before it, which may turn a value into zero",
+        when=_follows_a_cast_to_integers,
+        repair=keep_apart_from_input,
     ),
 )

@@ -60,6 +60,12 @@ def zero_after_long_shift(node: Node) -> NewNodes:
     return new.giving(new.op("Where", new.op("Less", node.input(1), new.number(_VALUE_BITS)), shifted, new.number(0)))
 
 
+def give_a_scalar(node: Node) -> NewNodes:
+    """Repair a node whose result should have no axes."""
+    new = Writer(node)
+    return new.giving(new.op("Reshape", *new.again(node.proto.input), []))
+
+
 RULES = (
     ui.Defect(
         "*",
@@ -112,5 +118,11 @@ RULES = (
         "it computes wide unsigned integers as int32, and this one can look negative",
         when=_may_set_top_bit_for_a_reader,
         warn=True,
+    ),
+    ui.Defect(
+        "BitShift",
+        "it gives a vector for a shift of scalars",
+        when=lambda node: node.shape(0) == node.shape(1) == (),
+        repair=give_a_scalar,
     ),
 )

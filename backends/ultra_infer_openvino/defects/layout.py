@@ -78,6 +78,11 @@ def fill_by_selecting(node: Node) -> NewNodes:
     return new.giving(new.op("Where", new.op("Less", mask, 0.5), fill, padded))
 
 
+def _repeats_one_channel_of_a_dynamic_image(node: Node) -> bool:
+    shape = node.shape() or ()
+    return len(shape) in (4, 5) and shape[1] == 1 and min(shape) < 0 and not node.input(2)
+
+
 RULES = (
     ui.Defect("SpaceToDepth", "it ignores the mode", when=lambda node: node.attribute("mode") == "CRD", repair=expand),
     ui.Defect(
@@ -98,5 +103,11 @@ RULES = (
         "it ignores a value that is not stored",
         when=lambda node: node.attribute("mode") == "constant" and depends_on_the_call(node, 2),
         repair=fill_by_selecting,
+    ),
+    ui.Defect(
+        "Tile",
+        "it mixes up its memory layouts where a dynamic image has one channel",
+        when=_repeats_one_channel_of_a_dynamic_image,
+        repair=tile_by_broadcast,
     ),
 )

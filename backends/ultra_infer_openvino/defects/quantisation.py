@@ -8,7 +8,7 @@ from ultra_infer_openvino.defects.neighbours import (
     producer_type,
     reaches,
 )
-from ultra_infer_openvino.defects.writer import NewNodes, Writer, keep_apart
+from ultra_infer_openvino.defects.writer import NewNodes, Writer, keep_apart, keep_apart_from_input
 
 _ZERO_POINT = 2
 
@@ -77,12 +77,12 @@ def _scales_the_summed_axis(node: Node) -> bool:
     return False
 
 
-def _has_scales_along_dynamic_axis(node: Node) -> bool:
+def _has_several_scales_and_dynamic_shape(node: Node) -> bool:
     shape, scale_shape = node.shape(0), node.shape(1)
     if not shape or scale_shape in (None, (), (1,)) or node.attribute("block_size", 0):
         return False
     is_integer = "int" in (node.output_dtype() or "")
-    return is_integer and shape[node.attribute("axis", 1)] < 0
+    return is_integer and min(shape) < 0
 
 
 def quantise_whole_steps(node: Node) -> NewNodes:
@@ -96,12 +96,29 @@ def quantise_whole_steps(node: Node) -> NewNodes:
     return new.giving(*new.again([steps, 1.0, np.zeros((), node.output_dtype())], axis=None))
 
 
+def _follows_dequantising(node: Node) -> bool:
+    dequantise = node.producer(0)
+    return dequantise is not None and dequantise.op_type == "DequantizeLinear" and not dequantise.stored_type(0)
+
+
+def _averages_padding_of_quantised_values(node: Node) -> bool:
+    is_padded = any(node.attribute("pads", ())) or node.attribute("auto_pad").startswith("SAME")
+    return bool(node.attribute("count_include_pad")) and is_padded and _follows_dequantising(node)
+
+
+def _clips_away_from_zero_before_quantising(node: Node) -> bool:
+    """A quantised range always holds zero, so only such bounds can lie wholly outside it."""
+    lowest, highest = node.constant(1), node.constant(2)
+    excludes_zero = (lowest is not None and (lowest > 0).any()) or (highest is not None and (highest < 0).any())
+    return bool(excludes_zero) and any(reader.op_type == "QuantizeLinear" for reader, _ in node.consumers())
+
+
 RULES = (
     SATURATION,
     ui.Defect(
         "QuantizeLinear",
-        "it applies the scales to the wrong axis if that axis is dynamic",
-        when=_has_scales_along_dynamic_axis,
+        "it applies the scales to the wrong axis if the shape is dynamic",
+        when=_has_several_scales_and_dynamic_shape,
         repair=quantise_whole_steps,
     ),
     ui.Defect(
@@ -122,6 +139,24 @@ RULES = (
         "DequantizeLinear",
         "it takes the scales of a product's weights to be one for each output",
         when=_scales_the_summed_axis,
+        repair=keep_apart,
+    ),
+    ui.Defect(
+        "Clip",
+        "it clips dequantised values as integers, and rounds the bounds to those",
+        when=_follows_dequantising,
+        repair=keep_apart_from_input,
+    ),
+    ui.Defect(
+        "AveragePool",
+        "it pads quantised values with the integer 0, and not with the zero point",
+        when=_averages_padding_of_quantised_values,
+        repair=keep_apart_from_input,
+    ),
+    ui.Defect(
+        "Clip",
+        "it merges a Clip into the quantising after it, though their ranges do not overlap",
+        when=_clips_away_from_zero_before_quantising,
         repair=keep_apart,
     ),
 )

@@ -108,12 +108,11 @@ def _write_source_positions(new: Writer, index: int, length: str) -> str:
     """
     node = new.node
     if _is_given_sizes(node):
-        new_length = exact_length = new.cast(new.op("Gather", node.input(_SIZES), index), np.float32)
+        new_length = new.cast(new.op("Gather", node.input(_SIZES), index), np.float32)
         numerator, denominator = new_length, length
     else:
         numerator, denominator = new.op("Gather", node.input(_SCALES), index), new.op("Identity", 1.0)
-        exact_length = new.op("Mul", length, numerator)
-        new_length = new.op("Floor", exact_length)
+        new_length = new.op("Floor", new.op("Mul", length, numerator))
     targets = new.cast(new.op("Range", np.int32(0), new.cast(new_length, np.int32), np.int32(1)), np.float32)
 
     mode = node.attribute("coordinate_transformation_mode")
@@ -122,15 +121,16 @@ def _write_source_positions(new: Writer, index: int, length: str) -> str:
         return new.divide(new.op("Mul", targets, new.op("Sub", length, 1.0)), last_target)
     if mode == "asymmetric":
         return new.divide(new.op("Mul", targets, denominator), numerator)
+    if mode == "half_pixel_symmetric":  # The middle of the output lies on the middle of the input.
+        from_middle = new.op("Sub", new.op("Add", targets, 0.5), new.op("Mul", new_length, 0.5))
+        middle = new.op("Mul", new.op("Sub", length, 1.0), 0.5)
+        return new.op("Add", new.divide(new.op("Mul", from_middle, denominator), numerator), middle)
     centres = new.divide(new.op("Mul", new.op("Add", targets, 0.5), denominator), numerator)
     if mode == "tf_half_pixel_for_nn":
         return centres
     positions = new.op("Sub", centres, 0.5)
     if mode == "pytorch_half_pixel":
         return new.op("Where", new.op("Less", 1.0, new_length), positions, 0.0)
-    if mode == "half_pixel_symmetric":
-        share_left_out = new.op("Sub", 1.0, new.divide(new_length, exact_length))
-        return new.op("Add", positions, new.op("Mul", new.op("Mul", length, 0.5), share_left_out))
     return positions
 
 

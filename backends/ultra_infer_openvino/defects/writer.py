@@ -75,7 +75,7 @@ class Writer(Replacement):
 
     def barrier(self, value: str) -> str:
         """Add a node that changes nothing, but that the engine's optimiser neither removes nor sees through."""
-        return self.op("Max", value, value)
+        return self.op("Or" if self.dtype == "bool" else "Max", value, value)
 
     def loop_body(self, write: Callable[..., Sequence[str]], state_types: Sequence[tuple[str, int]]) -> onnx.GraphProto:
         """Return the body for a Loop. `write` gets the names of its inputs, and returns its outputs.
@@ -103,3 +103,10 @@ def keep_apart(node: Node) -> NewNodes:
     new = Writer(node)
     result, *other_results = new.again(node.proto.input)
     return new.giving(new.barrier(result), *other_results)
+
+
+def keep_apart_from_input(node: Node) -> NewNodes:
+    """Repair a node that the optimiser wrongly merges with the one before it, by putting a barrier between them."""
+    new = Writer(node)
+    values, *other_inputs = node.proto.input
+    return new.giving(*new.again([new.barrier(values), *other_inputs]))

@@ -123,6 +123,18 @@ WITNESSES = {
         "(float x) => (float y)", "y = Expand(x, s)", np.array(2, f32), np.array(2, f32), s=i64([])
     ),
     # Numbers
+    "it casts the first output": case(
+        "(float[2] x) => (float[1] a, bool[1] y)",
+        "a, b = Split<num_outputs = 2>(x)  y = Cast<to = 9>(b)",
+        f32([3, 0]),
+        [f32([3]), np.bool_([False])],
+    ),
+    "it gives a vector for a shift": case(
+        "(uint8 x) => (uint8 y)",
+        'y = BitShift<direction = "RIGHT">(x, x)',
+        np.array(1, np.uint8),
+        np.array(0, np.uint8),
+    ),
     "it misorders slices": case(
         "(uint8[n, m] x) => (int64[?] y)",
         "u, y = Unique<axis = 0>(x)",
@@ -231,6 +243,13 @@ WITNESSES = {
         w=np.ones((2, 3, 1), f32),
     ),
     # Windows and resampling
+    "it mixes up its memory": case(
+        "(float[n, 1, h, w] x) => (float[?, 3, ?, ?] y)",
+        "y = Tile(x, r)",
+        f32([[[[1, 2], [3, 4]]]]),
+        np.tile(f32([[[[1, 2], [3, 4]]]]), (2, 3, 1, 3)),
+        r=i64([2, 3, 1, 3]),
+    ),
     "its cubic mode": case(
         "(float[2, 2, 2] x) => (float[4, 4, 4] y)",
         'y = Resize<mode = "cubic">(x, , s)',
@@ -315,6 +334,52 @@ WITNESSES = {
         f32([1]),
     ),
     # Fusions
+    "it cancels a Gather": case(
+        "(float[n, m] x) => (float[2, n, m] y)",
+        "u = Unsqueeze(x, a)  y = Gather(u, i)",
+        ROWS,
+        f32([ROWS, ROWS]),
+        a=i64([0]),
+        i=i64([0, 0]),
+    ),
+    "it drops the Cast": case(
+        "(float[2] x) => (int64[1, ?] y)", "t = Cast<to = 6>(x)  y = NonZero(t)", f32([0.5, 2]), i64([[1]])
+    ),
+    "it moves an Abs": case(
+        "(float[1] x, float[1] z) => (float[2] a, float[2] y)",
+        "c = Concat<axis = 0>(x, z)  a = Abs(c)  y = Neg(c)",
+        {"x": f32([-1]), "z": f32([2])},
+        [f32([1, 2]), f32([1, -2])],
+    ),
+    "it clips dequantised": case(
+        "(float[a, b, 2] x) => (float[a, b, 2] y)",
+        "q = QuantizeLinear(x, s, z)  d = DequantizeLinear(q, s, z)  y = Clip(d, low, high)",
+        f32([[[3, 0.5]]]),
+        f32([[[1.04, 0.5]]]),
+        s=f32(0.1),
+        z=np.uint8(0),
+        low=f32(0),
+        high=f32(1.04),
+    ),
+    "it pads quantised values": case(
+        "(float[1, 1, 1] x) => (float[1, 1, 1] y)",
+        "q = QuantizeLinear(x, s, z)  d = DequantizeLinear(q, s, z)  "
+        "y = AveragePool<kernel_shape = [3], pads = [1, 1], count_include_pad = 1>(d)",
+        f32([[[3]]]),
+        f32([[[1]]]),
+        s=f32(0.25),
+        z=np.uint8(100),
+    ),
+    "it merges a Clip": case(
+        "(float[2, 2] x) => (float[2, 2] y)",
+        "m = MatMul(x, x)  c = Clip(m, low, high)  q = QuantizeLinear(c, s, z)  y = DequantizeLinear(q, s, z)",
+        -ROWS * f32([1, -1]),
+        np.full((2, 2), 127 / 64, f32),
+        low=f32(3),
+        high=f32(6),
+        s=f32(1 / 64),
+        z=np.int8(0),
+    ),
     "it moves a reduction": case(
         "(float[2, 2] x) => (float[2, 1] y)",
         "u = Unsqueeze(x, a)  y = ReduceSum<keepdims = 0>(u, b)",
