@@ -7,7 +7,7 @@ from typing import Any
 
 from ultra_infer.base.accuracy_warnings import collecting_accuracy_warnings
 from ultra_infer.base.errors import InputError
-from ultra_infer.contract.option import RuntimeOption
+from ultra_infer.contract.option import VERIFY_OFF, RuntimeOption
 from ultra_infer.deploy.description import describe
 from ultra_infer.deploy.loading import open_task
 from ultra_infer.deploy.resolving import resolve
@@ -22,7 +22,7 @@ def find_graph(
 
     Arrays, or an .npz file, go to the graph as they are, unless they are what the task itself takes.
     """
-    deployment = resolve(describe(source, overrides))
+    deployment = resolve(describe(source, {**overrides, "verify": VERIFY_OFF}))  # A refusal would end the search.
     graphs = deployment.all_graphs()
     role = deployment.find_role(role) if role else next(iter(graphs))
     reader = deployment.task.cls.item_reader()
