@@ -10,12 +10,14 @@ from numpy.typing import NDArray
 import ultra_infer as ui
 from ultra_infer.graph import convert_floats, is_external
 from ultra_infer_reference import engine
+from ultra_infer_reference.defects import DEFECTS
 from ultra_infer_reference.settings import ReferenceSettings
 
 
 class ReferenceBackend(ui.Backend):
     """Runs one model node by node, in NumPy."""
 
+    defects = DEFECTS
     judge_rank = 20
 
     @classmethod

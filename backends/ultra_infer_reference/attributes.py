@@ -15,18 +15,18 @@ _WITHOUT_EFFECT = ("consumed_inputs",)
 """Operator set 1 has this hint for reusing memory."""
 
 
-def read_attributes(node: onnx.NodeProto, opset: int) -> dict[str, Any]:
-    """Return a standard node's attributes, with the defaults that its operator has in this operator set."""
+def read_attributes(node: onnx.NodeProto, opset: int, domain: str) -> dict[str, Any]:
+    """Return a node's attributes, with the defaults that its operator has in this operator set."""
     given = {attribute.name: attribute for attribute in node.attribute if attribute.name not in _WITHOUT_EFFECT}
     values = {name: _converted(onnx.helper.get_attribute_value(attribute)) for name, attribute in given.items()}
-    return _defaults(node.op_type, opset) | values
+    return _defaults(node.op_type, opset, domain) | values
 
 
 @functools.cache
-def _defaults(operator: str, opset: int) -> dict[str, Any]:
+def _defaults(operator: str, opset: int, domain: str) -> dict[str, Any]:
     return {
         name: _converted(onnx.helper.get_attribute_value(attribute.default_value))
-        for name, attribute in onnx.defs.get_schema(operator, opset).attributes.items()
+        for name, attribute in onnx.defs.get_schema(operator, opset, domain).attributes.items()
         if attribute.default_value.type != onnx.AttributeProto.UNDEFINED
     }
 

@@ -105,20 +105,25 @@ class _Closure:
 
 
 def _versions(imports: Sequence[onnx.OperatorSetIdProto]) -> dict[str, int]:
-    """Return the version of each domain. The standard one has two spellings, and is listed under the empty one."""
-    return {"" if entry.domain == "ai.onnx" else entry.domain: entry.version for entry in imports}
+    return {_domain(entry.domain): entry.version for entry in imports}
+
+
+def _domain(spelling: str) -> str:
+    """Return a domain's name, which is empty for both spellings of the standard one."""
+    return "" if spelling == "ai.onnx" else spelling
 
 
 def _prepare(node: onnx.NodeProto, opsets: Mapping[str, int], functions: _Functions) -> _Step:
     label = f"{node.op_type} node {node.name or ', '.join(node.output)!r}"
     function = functions.get((node.domain, node.op_type, node.overload))
-    operator = find_operator(node.op_type, opsets.get("", 0)) if node.domain in ("", "ai.onnx") else None
+    domain = _domain(node.domain)
+    operator = find_operator(node.op_type, opsets.get(domain, 0), domain)
     subgraphs = {}
     if function is not None:
         body = Evaluator(bind_function(function, node), {**opsets, **_versions(function.opset_import)}, functions)
         compute: Callable[..., Any] = functools.partial(_call_function, body)
     elif operator is not None:
-        attributes = read_attributes(node, opsets[""])
+        attributes = read_attributes(node, opsets[domain], domain)
         for name in [name for name, value in attributes.items() if isinstance(value, onnx.GraphProto)]:
             subgraphs[name] = Evaluator(attributes.pop(name), opsets, functions)
         if "output_count" in _parameters(operator):

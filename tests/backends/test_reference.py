@@ -62,6 +62,14 @@ def test_scan_follows_its_axes_and_directions():
     assert (total.tolist(), sums.tolist()) == ([7], [[7, 6, 4]])
 
 
+@pytest.mark.parametrize(("norm", "divisor"), [("MAX", 3), ("L1", 7), ("L2", 5)])
+def test_an_operator_of_another_domain_can_be_replaced(norm, divisor):
+    model = support.model(f'g (int64[2, 2] x) => (float[2, 2] y) {{ y = ai.onnx.ml.Normalizer<norm = "{norm}">(x) }}')
+    model.opset_import.add(domain="ai.onnx.ml", version=1)
+    (y,) = infer(model, x=np.array([[3, -4], [0, 0]]))
+    np.testing.assert_allclose(y, [[3 / divisor, -4 / divisor], [0, 0]], rtol=1e-6)
+
+
 def test_an_unknown_operator_is_refused_at_load():
     model = support.model("g (float[2] x) => (float[2] y) { y = com.microsoft.Gelu(x) }")
     model.opset_import.add(domain="com.microsoft", version=1)

@@ -141,6 +141,17 @@ def lp_normalization(x: Array, *, axis: int, p: int) -> Array:
     return np.where(norm == 0, 0, as_double(x) / norm).astype(x.dtype)
 
 
+@operator("Normalizer", domain="ai.onnx.ml")
+def normalizer(x: Array, *, norm: str) -> Array:
+    """MAX divides by the largest value of a row, and not by the largest magnitude."""
+    values = as_double(x)
+    if norm == "MAX":
+        divisor = values.max(-1, keepdims=True, initial=-np.inf)
+    else:
+        divisor = np.linalg.norm(values, {"L1": 1, "L2": 2}[norm], -1, keepdims=True)
+    return np.where(divisor == 0, values, values / divisor).astype(np.float32)
+
+
 @operator("LRN")
 def local_response_normalization(x: Array, *, alpha: float, beta: float, bias: float, size: int) -> Any:
     padding = [(0, 0)] * x.ndim
