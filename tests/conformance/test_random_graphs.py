@@ -169,6 +169,8 @@ def test_the_majority_decides(judges, outcome):
         ("e = Exp(x) y = Hardmax(e)", [1, 1.0000001], [1, 0], "right"),
         ("e = Abs(x) y = Hardmax(e)", [1, -1], [0, 1], "wrong"),
         ("s = Sigmoid(x) y = Log(s)", [-42, 0], [-np.inf, np.log(0.5)], "right"),
+        ("s = ReduceSum(x) a = Abs(s) l = Log(a) y = Add(l, x)", [-0.9999999, 1], [-np.inf, -np.inf], "right"),
+        ("y = Reciprocal(x)", [1e-9, 1], [np.inf, 1], "wrong"),
         ("y = Neg(x)", [np.nan, 1], [0, -1], "wrong"),
         ("y = Relu(x)", [np.nan, 1], [5, 1], "undecided"),
         ("i = Cast<to=6>(x) y = Cast<to=1>(i)", [1e20, 1], [5, 1], "undecided"),

@@ -12,6 +12,7 @@ _TOLERANCES = {"fp32": (1e-3, 1e-5), "fp16": (1e-2, 2e-3), "bf16": (8e-2, 2e-2)}
 """The relative and the absolute tolerance of each precision. A float64 has those of fp32."""
 _SPREAD_MARGIN = 3
 """The spread comes from a few trials, so it is less than the worst case."""
+_NOISE_SHARE_AT_A_POLE = 0.02
 
 
 def describe_difference(
@@ -52,6 +53,7 @@ def _array_difference(actual: Array, expected: Array, precision: str | None, spr
             relative, absolute = max(own, _TOLERANCES.get(precision or "", own))
             allowed = absolute + relative * np.abs(expected.astype(np.float64)) + _SPREAD_MARGIN * spread
             matches |= (np.isfinite(distance) & (distance <= allowed)) | (np.isnan(actual) & np.isnan(expected))
+            matches |= _is_at_a_pole(actual, expected, spread)
         else:
             matches |= (spread > 0) & (distance <= _SPREAD_MARGIN * spread)
     mismatches = np.flatnonzero(~matches)
@@ -60,3 +62,10 @@ def _array_difference(actual: Array, expected: Array, precision: str | None, spr
     first = mismatches[0]
     example = f"first with {actual.flat[first]} for {expected.flat[first]}"
     return f"differs in {mismatches.size} of {actual.size} values, {example}"
+
+
+def _is_at_a_pole(actual: Array, expected: Array, spread: Array) -> Array:
+    """Return where one value is infinite and the other is mostly noise, as is the Log of a sum that cancels."""
+    finite_value = np.minimum(np.abs(actual), np.abs(expected)).astype(np.float64)
+    is_mostly_noise = spread > np.maximum(1, _NOISE_SHARE_AT_A_POLE * finite_value)
+    return np.asarray((np.isinf(actual) | np.isinf(expected)) & is_mostly_noise)
