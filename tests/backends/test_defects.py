@@ -9,7 +9,7 @@ import pytest
 
 import support
 import ultra_infer as ui
-from support.witnesses import Unrepaired, openvino, ort, reference, shared
+from support.witnesses import Guarded, Unrepaired, every_backend, openvino, ort, reference, shared
 from ultra_infer.conformance.isolated_process import CrashError, IsolatedProcess
 from ultra_infer.conformance.operators.cases import load_cases
 from ultra_infer.conformance.operators.verdict import run_case
@@ -38,7 +38,7 @@ def witnesses_of(backend, rule):
 
 
 def case_of(witness):
-    if isinstance(witness, Unrepaired):
+    if isinstance(witness, Guarded | Unrepaired):
         return case_of(witness.witness)
     if isinstance(witness, str):
         return next(case for case in load_cases() if case.name == witness)
@@ -56,6 +56,8 @@ def matches(rule, backend, case):
 
 
 def promised_outcome(rule, witness):
+    if isinstance(witness, Guarded):
+        return "refused"
     if rule.repair and not isinstance(witness, Unrepaired):
         return "right"
     return "warned" if rule.warn else "refused"
@@ -80,18 +82,47 @@ def outcome():
 def test_a_rule_is_still_needed_and_does_what_it_promises(backend, rule, outcome):
     witnesses = witnesses_of(backend, rule)
     if rule.repair:
-        assert not all(isinstance(witness, Unrepaired) for witness in witnesses), "no witness shows the repair"
+        promises = [promised_outcome(rule, witness) for witness in witnesses]
+        assert "right" in promises, "no witness shows the repair"
     for index, witness in enumerate(witnesses):
         case = case_of(witness)
         promised = promised_outcome(rule, witness)
         assert matches(rule, backend, case), f"witness {index} does not match the rule"
-        if not rule.reason.startswith(TABLES[backend].NOT_NEEDED_HERE):
+        # Beside a guarded witness, a plain one shows that the guard lets other calls through.
+        is_control = promised == "right" and any(isinstance(other, Guarded) for other in witnesses)
+        if not is_control and not rule.reason.startswith(TABLES[backend].NOT_NEEDED_HERE):
             without_rules, _ = outcome(case, backend, "ignore")
             # An engine's error on a valid graph is a defect too, if the rule gets the right answer out of it.
             faults = ("wrong", "crashed", "refused") if promised == "right" else ("wrong", "crashed")
             assert without_rules in faults, f"the engine now gets witness {index} right"
         with_rules, detail = outcome(case, backend, "apply")
         assert with_rules == promised, f"witness {index}: {detail}"
+        if isinstance(witness, Guarded):
+            assert witness.message in detail
+
+
+@pytest.mark.parametrize("name", every_backend.CASES)
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_what_misleads_one_engine_is_right_on_every_backend(backend, name, outcome):
+    allowed = ("right", "refused") if name in every_backend.MAY_REFUSE.get(backend, ()) else ("right",)
+    found, detail = outcome(every_backend.CASES[name], backend, "apply")
+    assert found in allowed, detail
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_no_backend_crashes_on_the_lowest_integer_over_minus_one(backend, outcome):
+    assert outcome(every_backend.OVERFLOWING_DIVISION, backend, "apply")[0] in ("right", "warned", "refused")
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_failed_call_never_gives_an_earlier_answer(backend):
+    text = "g (float[a] x, float[b] z) => (float[?] y) { y = Mul(x, z) }"
+    pair, triple = np.float32([2, 3]), np.float32([1, 1, 1])
+    with support.runtime(text, backend, threads=1, verify="off") as runtime:
+        assert runtime.infer({"x": pair, "z": pair})[0].tolist() == [4, 9]
+        with pytest.raises(ui.InferenceError):
+            runtime.infer({"x": pair, "z": triple})
+        assert runtime.infer({"x": triple, "z": triple})[0].tolist() == [1, 1, 1]
 
 
 def test_a_query_that_a_boolean_mask_hides_every_key_from_gives_zeros_in_bfloat16():
@@ -108,14 +139,14 @@ ROI_MAXIMUM = """
 
 
 def test_a_refusal_names_the_node_and_automatic_selection_moves_on():
-    text = """g (float[1, 1, 6] x) => (float[1, 1, 3] y) {
-        [pool] y = AveragePool<auto_pad = "SAME_UPPER", dilations = [2], kernel_shape = [3], strides = [2]>(x)
+    text = """g (float[1, 1, 6] x) => (float[1, 1, 3] y, int64[1, 1, 3] i) {
+        [pool] y, i = MaxPool<auto_pad = "SAME_UPPER", dilations = [2], kernel_shape = [3], strides = [2]>(x)
     }"""
-    with pytest.raises(ui.UnsupportedError, match="'pool' .AveragePool.*dilations"):
+    with pytest.raises(ui.UnsupportedError, match="'pool' .MaxPool.*dilations"):
         support.runtime(text, "ort", 19, verify="off")
     with support.runtime(text, None, 19, verify="off") as runtime:
         assert runtime.backend_name == "openvino"
-        np.testing.assert_allclose(runtime.infer({"x": np.float32([[[1, 2, 3, 4, 5, 6]]])})[0], [[[3, 4, 5]]])
+        np.testing.assert_allclose(runtime.infer({"x": np.float32([[[1, 2, 3, 4, 5, 6]]])})[0], [[[4, 6, 6]]])
 
 
 def test_rules_reach_into_subgraphs():

@@ -4,12 +4,24 @@ A node that matches a rule is repaired if the rule's `repair` can do it, else wa
 and else refused. In a rule's reason, "it" is the engine.
 """
 
-from ultra_infer_ort.defects import crashes, fusions, kernels, normalisation_fusions, quantised_fusions
+from ultra_infer_ort.defects import (
+    crashes,
+    fusions,
+    guards,
+    integers,
+    kernels,
+    normalisation_fusions,
+    padding,
+    quantised_fusions,
+)
 
 # The rules that mark a node come last, since a repair that replaces the node would drop its mark.
 DEFECTS = (
     *kernels.DEFECTS,
+    *integers.DEFECTS,
+    *padding.DEFECTS,
     *crashes.DEFECTS,
+    *guards.DEFECTS,
     *quantised_fusions.DEFECTS,
     *normalisation_fusions.DEFECTS,
     *fusions.DEFECTS,

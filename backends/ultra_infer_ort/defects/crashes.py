@@ -7,7 +7,7 @@ import onnx
 
 import ultra_infer as ui
 from ultra_infer.graph import Node, Replacement
-from ultra_infer_ort.defects.tracing import is_size, stored
+from ultra_infer_ort.defects.tracing import is_size, may_be_empty, stored
 from ultra_infer_ort.defects.writing import along_axes
 
 _GUARDED = "ort runs this only on tensors that are not empty"
@@ -36,8 +36,7 @@ def _negating_for_minus_one(node: Node) -> list[onnx.NodeProto]:
 def _may_have_an_empty_operand(node: Node) -> bool:
     if node.proto.doc_string == _GUARDED or node.dtype() is None:
         return False
-    shapes = [node.shape(index) for index in range(len(node.proto.input))]
-    return any(shape is None or min(shape, default=1) < 1 for shape in shapes)
+    return any(may_be_empty(node, index) for index in range(len(node.proto.input)))
 
 
 def _einsum_unless_empty(node: Node) -> list[onnx.NodeProto]:
@@ -119,6 +118,14 @@ def _pooling_in_three_dimensions(node: Node) -> list[onnx.NodeProto]:
     return new.giving(along_axes(new, node, "Squeeze", pooled, [_HEIGHT_AXIS]))
 
 
+def _without_trailing_empty_inputs(node: Node) -> list[onnx.NodeProto]:
+    new = Replacement(node)
+    inputs = list(node.proto.input)
+    while inputs and not inputs[-1]:
+        inputs.pop()
+    return new.giving(*new.again(inputs))
+
+
 DEFECTS = (
     ui.Defect(
         "Div",
@@ -138,5 +145,11 @@ DEFECTS = (
         when=_may_pool_to_no_rows,
         repair=_pooling_in_three_dimensions,
         devices=("cpu",),
+    ),
+    ui.Defect(
+        "DFT MaxUnpool Squeeze",
+        "it crashes or fails on a last input that is left out by an empty name",
+        when=lambda node: node.proto.input[-1:] == [""],
+        repair=_without_trailing_empty_inputs,
     ),
 )

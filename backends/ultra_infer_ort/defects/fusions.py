@@ -14,6 +14,22 @@ def _may_multiply_by_a_vector(node: Node) -> bool:
     return node.producer(0) is not None and not has_several_axes(node, 1)
 
 
+def _has_operand_with_moved_batch_axis(node: Node, is_cast: bool) -> bool:
+    """Return whether a MatMul reads a Transpose that moves the first axis, and its operands may differ in rank.
+
+    `is_cast` says that the engine will cast the operands. Otherwise only a Transpose behind a Cast counts.
+    """
+    for index in (0, 1):
+        transpose = source(node, index, "Transpose")
+        if transpose is None or not (is_cast or node.producer(index) is not transpose):
+            continue
+        permutation = transpose.attribute("perm", ())
+        if source(transpose, 0, "Transpose") or (len(permutation) > 2 and permutation[0] != 0):
+            first, second = node.shape(0), node.shape(1)
+            return first is None or second is None or len(first) != len(second)
+    return False
+
+
 def _is_inexact_reciprocal(node: Node) -> bool:
     """Return whether the node may be `1 / x` before a Mul, where that differs from a division by x."""
     if not any(readers(node, "Mul")):
@@ -53,6 +69,19 @@ DEFECTS = (
         "its optimiser drops a Transpose before a product with a vector",
         when=_may_multiply_by_a_vector,
         repair=without_passes("MatmulTransposeFusion"),
+    ),
+    ui.Defect(
+        "MatMul",
+        "its optimiser crashes on a Cast between a Transpose of the batch axis and a product",
+        when=lambda node: _has_operand_with_moved_batch_axis(node, is_cast=False),
+        repair=without_passes("MatmulTransposeFusion"),
+    ),
+    ui.Defect(
+        "MatMul",
+        "its optimiser crashes on a Transpose of the batch axis before a float16 product",
+        when=lambda node: _has_operand_with_moved_batch_axis(node, is_cast=True) and node.dtype() == "float16",
+        repair=without_passes("MatmulTransposeFusion"),
+        devices=("cpu",),
     ),
     ui.Defect(
         "Div",

@@ -3,9 +3,12 @@
 import ultra_infer as ui
 from ultra_infer.graph import SATURATION, Node, computing_in, expand
 from ultra_infer_ort.defects import repairs
+from ultra_infer_ort.defects.cropping import crop_axis_by_axis
 from ultra_infer_ort.defects.tracing import stored, upstream
 
 _SUB_BYTE_INTEGERS = ("int2", "uint2", "int4", "uint4")
+
+_FIRST_OPSET_WITH_SCALES_BY_CHANNEL = 21
 
 _ATTENTION_SCORES_OUTPUT = 3
 _SCORES_WITH_MASK = 2
@@ -30,18 +33,6 @@ def _outputs_causally_masked_scores(node: Node) -> bool:
     if not node.output(_ATTENTION_SCORES_OUTPUT) or not node.attribute("is_causal"):
         return False
     return bool(node.attribute("qk_matmul_output_mode") == _SCORES_WITH_MASK)
-
-
-def _is_dilated(node: Node) -> bool:
-    return any(dilation > 1 for dilation in node.attribute("dilations", ()))
-
-
-def _is_dilated_with_same_padding(node: Node) -> bool:
-    return _is_dilated(node) and node.attribute("auto_pad").startswith("SAME")
-
-
-def _counts_padding_in_overhanging_dilated_window(node: Node) -> bool:
-    return _is_dilated(node) and bool(node.attribute("ceil_mode") and node.attribute("count_include_pad"))
 
 
 def _may_slice_backwards_to_a_largest_end(node: Node) -> bool:
@@ -114,16 +105,6 @@ DEFECTS = (
         devices=("cpu",),
     ),
     ui.Defect(
-        "AveragePool LpPool MaxPool",
-        "its SAME padding ignores the dilations",
-        when=_is_dilated_with_same_padding,
-    ),
-    ui.Defect(
-        "AveragePool",
-        "it divides by the wrong count where a dilated window overhangs the padding",
-        when=_counts_padding_in_overhanging_dilated_window,
-    ),
-    ui.Defect(
         "DFT STFT",
         "its float32 transform loses about two digits",
         when=lambda node: node.dtype() == "float32",
@@ -162,5 +143,30 @@ DEFECTS = (
         when=lambda node: _has_small_results_magnified(node) and node.dtype() == "float32",
         repair=repairs.sigmoid_by_exp,
         devices=("cpu",),
+    ),
+    ui.Defect(
+        "Resize",
+        "it does not crop an outer axis, nor one whose length stays the same",
+        when=lambda node: node.attribute("coordinate_transformation_mode") == "tf_crop_and_resize",
+        repair=crop_axis_by_axis,
+    ),
+    ui.Defect(
+        "GroupNormalization",
+        "it takes the variance as a difference of squares, which loses the digits of values far from zero",
+        when=lambda node: node.opset >= _FIRST_OPSET_WITH_SCALES_BY_CHANNEL and node.dtype() in ("float16", "float32"),
+        repair=repairs.normalising_groups_as_instances,
+        devices=("cpu",),
+    ),
+    ui.Defect(
+        "BatchNormalization",
+        "in training mode it overwrites the statistics that it is given, and crashes if an output is left out",
+        when=lambda node: node.attribute("training_mode"),
+        repair=repairs.normalising_batch_in_steps,
+    ),
+    ui.Defect(
+        "NonZero",
+        "it gives a scalar's indices one row, where ONNX has none",
+        when=lambda node: node.shape(0) == (),
+        repair=repairs.indices_without_rows,
     ),
 )

@@ -13,6 +13,8 @@ LARGEST_ENDS = (2**31 - 1, 2**63 - 1)
 QUERY, KEY, MASK, PAST_KEY = 0, 1, 3, 4
 """The positions of inputs of Attention."""
 
+_BATCH_NORM_MEAN = 3
+
 _VARIANCE_EPSILON = 1e-9
 """What ONNX's definition of MeanVarianceNormalization adds to the standard deviation."""
 
@@ -81,3 +83,53 @@ def sigmoid_by_exp(node: Node) -> list[onnx.NodeProto]:
     new = Replacement(node)
     exponential = new.op("Exp", new.op("Neg", node.input(0)))
     return new.giving(new.op("Reciprocal", new.op("Add", exponential, 1.0)))
+
+
+def normalising_groups_as_instances(node: Node) -> list[onnx.NodeProto]:
+    """Return GroupNormalization as an InstanceNormalization in float32, with one channel for each group."""
+    new = Replacement(node)
+    x, scale, bias = node.proto.input
+    group_count = node.attribute("num_groups")
+    groups = new.op("Reshape", new.cast(x, np.float32), [0, group_count, -1])
+    ones = np.ones(group_count, np.float32)
+    normalised = new.op("InstanceNormalization", groups, ones, 0 * ones, epsilon=node.attribute("epsilon"))
+
+    channel_shape = new.op("Concat", [0], new.op("Shape", scale), [-1], axis=0)
+    channels = new.op("Reshape", new.op("CastLike", normalised, x), channel_shape)
+    scaled = new.op("Mul", channels, new.op("Unsqueeze", scale, [1]))
+    shifted = new.op("Add", scaled, new.op("Unsqueeze", bias, [1]))
+    return new.giving(new.op("Reshape", shifted, new.op("Shape", x)))
+
+
+def normalising_batch_in_steps(node: Node) -> list[onnx.NodeProto] | None:
+    """Return BatchNormalization in training mode, written out. Its results are the batch and the running statistics."""
+    dtype, statistics_dtype = node.dtype(), node.dtype(_BATCH_NORM_MEAN)
+    if dtype is None or statistics_dtype is None:
+        return None
+    new = Replacement(node)
+    wide = np.dtype("float64" if dtype == "float64" else "float32")
+    x, scale, bias, old_mean, old_variance = (new.cast(name, wide) for name in node.proto.input)
+
+    def by_channel(vector: str) -> str:
+        return new.op("Unsqueeze", vector, [1])
+
+    def updated(old: str, current: str) -> str:
+        momentum = np.array(node.attribute("momentum"), wide)
+        blend = new.op("Add", new.op("Mul", old, momentum), new.op("Mul", current, np.array(1 - momentum, wide)))
+        return new.cast(blend, statistics_dtype)
+
+    channels = new.op("Reshape", x, new.op("Concat", [0], new.op("Shape", scale), [-1], axis=0))
+    mean = along_axes(new, node, "ReduceMean", channels, [0, 2], keepdims=0)
+    centred = new.op("Sub", channels, by_channel(mean))
+    variance = along_axes(new, node, "ReduceMean", new.op("Mul", centred, centred), [0, 2], keepdims=0)
+    deviation = new.op("Sqrt", new.op("Add", variance, np.array(node.attribute("epsilon"), wide)))
+    scaled = new.op("Mul", centred, by_channel(new.op("Div", scale, deviation)))
+    result = new.op("Reshape", new.op("Add", scaled, by_channel(bias)), new.op("Shape", x))
+    return new.giving(new.cast(result, dtype), updated(old_mean, mean), updated(old_variance, variance))
+
+
+def indices_without_rows(node: Node) -> list[onnx.NodeProto]:
+    """Return the NonZero of a scalar. Its result has a row for each axis, and so none."""
+    new = Replacement(node)
+    indices = new.op("NonZero", new.op("Reshape", node.input(0), [1]))
+    return new.giving(new.op("Gather", indices, []))

@@ -96,6 +96,15 @@ def has_several_axes(node: Node, index: int) -> bool:
     return shape is not None and len(shape) > 1
 
 
+def may_be_empty(node: Node, index: int, axis: int | None = None) -> bool:
+    """Return whether an input may have a length of zero: along one axis, or else along any."""
+    shape = node.shape(index)
+    if shape is None:
+        return True
+    lengths = shape if axis is None else shape[axis:][:1]
+    return any(length < 1 for length in lengths)
+
+
 def upstream(node: Node, index: int, through: Collection[str]) -> tuple[Node, int]:
     """Follow an input back through these operators. Return the last node on the way, and the position that it reads."""
     while (producer := node.producer(index)) is not None and producer.op_type in through:

@@ -5,7 +5,7 @@ from typing import Any
 
 from ultra_infer.graph import Node, Replacement
 
-_OPSET_OF_AXES_INPUT = {"ReduceMean": 18, "Squeeze": 13, "Unsqueeze": 13}
+_OPSET_OF_AXES_INPUT = {"ReduceMean": 18, "ReduceSum": 13, "Squeeze": 13, "Unsqueeze": 13}
 
 
 def along_axes(new: Replacement, node: Node, op_type: str, value: str, axes: Sequence[int], **attributes: Any) -> str:

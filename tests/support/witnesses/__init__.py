@@ -26,6 +26,14 @@ def witness_from(text, inputs, expected, opset=17, rtol=0.0, **stored):
 
 
 @dataclass(frozen=True)
+class Guarded:
+    """A witness for which its rule's repair makes the call fail, with this text in the error."""
+
+    witness: OperatorCase
+    message: str
+
+
+@dataclass(frozen=True)
 class Unrepaired:
     """A witness that its rule's repair declines, so that the rule warns or refuses."""
 

@@ -2,13 +2,17 @@
 
 import numpy as np
 
-from support.witnesses import witness_from
+from support.witnesses import Guarded, witness_from
 
 NOT_NEEDED_HERE = ()
 
 f32, i64 = np.float32, np.int64
 MATRIX = f32([[1, 2], [4, 8]])
 ONES = np.ones((1, 1, 2), f32)
+ODD = 2**53 + 1
+"""The first integer that a double cannot hold."""
+DEQUANTISED_PRODUCT = """a = DequantizeLinear(x, s, z)  b = DequantizeLinear(w, s, z)  m = MatMul(a, b)
+    p = QuantizeLinear(m, s, z)"""
 
 
 def standardised(x, axes=-1):
@@ -65,6 +69,73 @@ def single_causal_query(mask):
     new, past = f32([[[[3], [50]]]]), f32([[[[1]]]])
     present = np.concatenate([past, new], 2)
     return witness_from(text, 0 * past, [2 * past, present, present], 23, new=new, past=past, m=np.zeros((1, 3), f32))
+
+
+def along_a_row(call, expected, **stored):
+    """`x` is the row [-1, -2, -3, -4, -5]."""
+    text = f"g (float[1, 1, n] x) => (float[1, 1, ?] y) {{ y = {call} }}".replace("'", '"')
+    return witness_from(text, -f32([[[1, 2, 3, 4, 5]]]), f32([[expected]]), opset=19, **stored)
+
+
+def cropped(mode, region, expected):
+    """The result has five elements, as [1, 2, 3, 4, 5] has."""
+    text = f"""g (float[5] x) => (float[5] y) {{ y = Resize<mode = "{mode}", extrapolation_value = 7.0,
+        coordinate_transformation_mode = "tf_crop_and_resize">(x, region, , sizes) }}"""
+    return witness_from(text, f32([1, 2, 3, 4, 5]), f32(expected), region=f32(region), sizes=i64([5]))
+
+
+def of_large_integers(call, x, expected, **stored):
+    return witness_from(f"g (int64[3] x) => (int64[] y) {{ y = {call} }}", i64(x), np.array(expected, i64), **stored)
+
+
+def recurrent(operator, gates, steps_and_batch):
+    """With weights of zero, the state stays zero."""
+    text = f"g (float[?, ?, 1] x) => (float[?, 1, ?, 1] y) {{ y = {operator}<hidden_size = 1>(x, w, w) }}"
+    x = np.ones((*steps_and_batch, 1), f32)
+    return witness_from(text, x, 0 * x[:, None], w=np.zeros((1, gates, 1), f32))
+
+
+def instance_norm(length):
+    """Equal values become zeros, to which the bias is added."""
+    text = "g (float[1, 1, n] x) => (float[1, 1, n] y) { a = Abs(x)  y = InstanceNormalization(a, w, w) }"
+    return witness_from(text, ONES[..., :length], ONES[..., :length], rtol=1e-4, w=f32([1]))
+
+
+def unique_rows(*shape):
+    x = np.ones(shape, f32)
+    return witness_from("g (float[?, ?] x) => (float[?, ?] y) { y = Unique<axis = 0>(x) }", x, x[:1])
+
+
+def spectrum_of_zeros(frame_length):
+    text = "g (double[1, 2, 1] x, int64 n) => (double[?, ?, ?, 2] y) { y = STFT(x, step, , n) }"
+    inputs = {"x": np.zeros((1, 2, 1)), "n": np.array(frame_length, i64)}
+    return witness_from(text, inputs, np.zeros((1, 1, 2, 2)), step=i64(1))
+
+
+def product_of_ones(body, inner_dimension):
+    text = f"g (uint8[?, ?] x, uint8[?, ?] w) => (uint8[?, ?] p) {{ {body} }}"
+    x = np.full((8, inner_dimension), 78, "uint8")
+    expected = np.full((8, 8), 77 + inner_dimension, "uint8")
+    return witness_from(text, {"x": x, "w": x.T}, expected, s=f32(1), z=np.uint8(77))
+
+
+def old_scan(steps):
+    text = """g (float[1, 2] start, float[1, ?, 2] x) => (float[1, 2] y) {
+        y = Scan<num_scan_inputs = 1, body = add (float[2] a, float[2] b) => (float[2] c) { c = Add(a, b) }>
+            ("", start, x) }"""
+    inputs = {"start": f32([[17, 19]]), "x": np.ones((1, steps, 2), f32)}
+    return witness_from(text, inputs, inputs["start"] + steps, opset=8)
+
+
+def product_of_moved_batch(kind, cast, product_kind):
+    """The ConvTranspose has no float16 kernel, which makes the engine run its optimiser again after adding casts."""
+    first, second = ({"float32": "float", "float64": "double"}.get(name, name) for name in (kind, product_kind))
+    text = f"""g ({first}[?, ?, ?] x, {second}[?, ?] z, {second}[?, ?, ?] u)
+        => ({second}[?, ?, ?] y, {second}[?, ?, ?] v) {{
+        t = Transpose<perm = [1, 2, 0]>(x)  {cast}  y = MatMul(c, z)  v = ConvTranspose(u, one) }}"""
+    one = np.ones((1, 1, 1), product_kind)
+    inputs = {"x": np.array([[[1]], [[2]]], kind), "z": MATRIX.astype(product_kind), "u": one}
+    return witness_from(text, inputs, [np.array([[[9, 18]]], product_kind), one], one=one)
 
 
 WITNESSES = {
@@ -184,6 +255,71 @@ WITNESSES = {
     ),
     "its attention scores": "attention_4d_with_past_and_present_qk_matmul_bias_3d_mask_causal",
     "its float16 kernel": "attention_4d_causal_fp16",
-    "its SAME padding": "averagepool_1d_dilations_same_upper",
+    "its SAME padding ignores": [
+        "averagepool_1d_dilations_same_upper",
+        along_a_row("MaxPool<kernel_shape = [2], dilations = [3], auto_pad = 'SAME_LOWER'>(x)", [-2, -3, -1, -2, -3]),
+        along_a_row("Conv<dilations = [3], auto_pad = 'SAME_UPPER'>(x, w)", [-3, -5, -7, -3, -4], w=ONES),
+    ],
+    "its SAME padding shifts": [
+        along_a_row("LpPool<kernel_shape = [1], strides = [5], auto_pad = 'SAME_UPPER'>(x)", [1]),
+        along_a_row("AveragePool<kernel_shape = [2], strides = [5], auto_pad = 'SAME_LOWER'>(x)", [-1.5]),
+    ],
+    "it does not crop": [
+        cropped("nearest", [0.5, 1.5], [3, 4, 5, 7, 7]),
+        cropped("linear", [0.25, 0.75], [2, 2.5, 3, 3.5, 4]),
+    ],
+    "it takes the variance": witness_from(
+        "g (float[1, 2, 2] x) => (float[1, 2, 2] y) { y = GroupNormalization<num_groups = 1>(x, w, b) }",
+        MATRIX[None] + 10000,
+        standardised(MATRIX[None], (1, 2)) * f32([[1], [2]]) + f32([[0], [5]]),
+        opset=21,
+        rtol=1e-3,
+        w=f32([1, 2]),
+        b=f32([0, 5]),
+    ),
+    "it gives a scalar's": witness_from(
+        "g (float x) => (int64[?, ?] y) { y = NonZero(x) }", np.array(3, f32), np.zeros((0, 1), i64)
+    ),
+    "it adds int64": [
+        of_large_integers("ReduceSum(x)", [ODD, -5, 3], [ODD - 2]),
+        of_large_integers("ReduceL1<axes = [0]>(x)", [-ODD, -5, 3], [ODD + 8]),
+        of_large_integers("ReduceMean(x)", [ODD, ODD, ODD], [ODD]),
+        of_large_integers("ReduceSumSquare(x)", [2**27, -1, 0], [2**54 + 1]),
+    ],
+    "it raises int64": of_large_integers("Pow(x, n)", [3, -ODD, -1], [3**39, -ODD, -1], n=i64([39, 1, 65])),
+    "it multiplies int64": [
+        Guarded(of_large_integers("ReduceProd(x)", [ODD, 1, 1], [ODD]), "beyond 2 ** 53"),
+        of_large_integers("ReduceProd<keepdims = 0>(x)", [2, -3, 4], -24),
+    ],
+    "its GRU crashes": [Guarded(recurrent("GRU", 3, (0, 2)), "an empty input"), recurrent("GRU", 3, (1, 2))],
+    "its LSTM crashes": [Guarded(recurrent("LSTM", 4, (2, 0)), "an empty batch"), recurrent("LSTM", 4, (0, 2))],
+    "it crashes on comparing": [Guarded(unique_rows(3, 0), "empty slices"), unique_rows(3, 2), unique_rows(0, 2)],
+    "it crashes on frames": [Guarded(spectrum_of_zeros(0), "frames of no length"), spectrum_of_zeros(2)],
+    "it leaves an integer product": [
+        Guarded(product_of_ones("p = QLinearMatMul(x, s, z, w, s, z, s, z)", 0), "inner dimension of zero"),
+        product_of_ones("p = QLinearMatMul(x, s, z, w, s, z, s, z)", 2),
+    ],
+    "it leaves a fused integer product": [
+        Guarded(product_of_ones(DEQUANTISED_PRODUCT, 0), "inner dimension of zero"),
+        product_of_ones(DEQUANTISED_PRODUCT, 2),
+    ],
+    "its Scan of operator set 8": [Guarded(old_scan(0), "an empty sequence"), old_scan(2)],
+    "it crashes on normalising": [Guarded(instance_norm(0), "empty channels"), instance_norm(2)],
+    "it crashes or fails on a last input": witness_from(
+        'g (double[1, 2, 1] x) => (double[1, 2, 2] y) { y = DFT(x, "", "") }',
+        np.float64([[[3], [1]]]),
+        np.float64([[[4, 0], [2, 0]]]),
+        opset=20,
+    ),
+    "in training mode": witness_from(
+        """g (float[2, 2] x) => (float[2, 2] y, float[2] variance) {
+            y, "", variance = BatchNormalization<training_mode = 1, momentum = 0.0>(x, w, b, b, w) }""",
+        MATRIX,
+        [standardised(MATRIX, 0), MATRIX.var(0)],
+        w=f32([1, 1]),
+        b=f32([0, 0]),
+    ),
+    "its optimiser crashes on a Cast": product_of_moved_batch("float64", "c = Cast<to = 1>(t)", "float32"),
+    "its optimiser crashes on a Transpose": product_of_moved_batch("float16", "c = Identity(t)", "float16"),
     "its float32 transform": "dft",
 }
