@@ -44,6 +44,8 @@ class IntegerCheck:
     """It goes through an operator that the engine computes in float32."""
     is_accumulated: bool = False
     """It goes through an operator that sums many of its values."""
+    reaches_an_extreme: bool = False
+    """It goes through ReduceMax or ReduceMin, which for no values give the limit of their type."""
 
     def apply(self, array: NDArray[Any]) -> NDArray[Any]:
         """Return the array to give to the engine. Raise if a value does not fit, and warn if a result may not."""
@@ -57,6 +59,8 @@ class IntegerCheck:
             self._warn("it divides and reduces integers as float32, which is exact only up to 2**24")
         elif self.is_narrowed and largest_result > _INT32.max:
             self._warn("it adds integers in 32 bits, and the sum may not fit")
+        elif self.is_narrowed and self.reaches_an_extreme and not array.size:
+            self._warn("the extreme of no values is the limit of int32 to it", values="empty input")
         return array
 
     def _clip_or_refuse(self, array: NDArray[Any]) -> NDArray[Any]:
@@ -69,8 +73,8 @@ class IntegerCheck:
             "Use another backend for such values."
         )
 
-    def _warn(self, reason: str) -> None:
-        message = f"openvino may differ from ONNX on the large values of {self.input_name!r}: {reason}"
+    def _warn(self, reason: str, values: str = "large values of") -> None:
+        message = f"openvino may differ from ONNX on the {values} {self.input_name!r}: {reason}"
         warnings.warn(message, ui.AccuracyWarning, stacklevel=2)
 
 
@@ -108,4 +112,5 @@ def _check_for(info: ui.TensorInfo, uses: list[Use], is_also_an_output: bool) ->
         addition_count=sum(operator in ADDITIONS for operator in operators),
         reaches_float32=any(operator in COMPUTED_IN_FLOAT32 for operator in operators),
         is_accumulated=any(operator in ACCUMULATIONS for operator in operators),
+        reaches_an_extreme=any(operator in ("ReduceMax", "ReduceMin") for operator in operators),
     )

@@ -188,3 +188,8 @@ def test_a_subgraph_can_read_an_output_of_the_model():
                    else_branch = e () => (float[2] q) { q = Sub(z, z) }>
     }"""
     assert run(text, x=np.float32([-1, 2]), c=True).tolist() == [0, 4]
+
+
+def test_the_maximum_of_no_int64_values_warns():
+    with pytest.warns(ui.AccuracyWarning, match="empty input 'x'"):
+        run("g (int64[n] x) => (int64[1] y) { y = ReduceMax(x) }", x=np.zeros(0, np.int64))

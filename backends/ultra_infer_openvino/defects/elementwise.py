@@ -1,6 +1,9 @@
 """These rules cover activations and comparisons."""
 
+import math
+
 import ml_dtypes
+import numpy as np
 
 import ultra_infer as ui
 from ultra_infer.graph import Node, Replacement
@@ -55,6 +58,18 @@ def clip_a_line(node: Node) -> NewNodes:
     return new.giving(new.op("Min", new.op("Max", line, new.number(0)), new.number(1)))
 
 
+def classify_by_comparing(node: Node) -> NewNodes:
+    """Repair IsNaN or IsInf, with comparisons. Only NaN differs from itself."""
+    new = Writer(node)
+    values = new.cast(node.input(0), np.float32)
+    if node.op_type == "IsNaN":
+        return new.giving(new.op("Not", new.op("Equal", values, values)))
+    # Nothing equals NaN, which so stands for an infinity that is not to be detected.
+    positive = math.inf if node.attribute("detect_positive") else math.nan
+    negative = -math.inf if node.attribute("detect_negative") else math.nan
+    return new.giving(new.op("Or", new.op("Equal", values, positive), new.op("Equal", values, negative)))
+
+
 RULES = (
     ui.Defect(
         "Greater GreaterOrEqual",
@@ -79,5 +94,10 @@ RULES = (
         "it takes an attribute of zero to mean the default",
         when=lambda node: node.attribute("alpha") == 0 or node.attribute("beta") == 0,
         repair=clip_a_line,
+    ),
+    ui.Defect(
+        "IsInf IsNaN",
+        "in a fused kernel it overwrites its input, which other nodes still read",
+        repair=classify_by_comparing,
     ),
 )

@@ -180,6 +180,26 @@ def slice_nothing(node: Node) -> NewNodes:
     return new.giving(new.op("Slice", node.input(0), [0], [0], [axis]))
 
 
+def _broadcasts_an_empty_operand(node: Node) -> bool:
+    shapes = [node.shape(position) for position in range(len(node.proto.input))]
+    return any(0 in (shape or ()) for shape in shapes) and None not in shapes and node.output_dtype() is not None
+
+
+def broadcast_nothing(node: Node) -> NewNodes:
+    """Repair an elementwise node that has an empty operand, by working out the shape of its empty result."""
+    new = Writer(node)
+    ranks = [len(node.shape(position) or ()) for position in range(len(node.proto.input))]
+    shape = new.op("Identity", [1] * max(ranks))
+    for name, rank in zip(node.proto.input, ranks, strict=True):
+        if rank == 0:
+            continue
+        lengths = new.op("Shape", name)
+        if rank < max(ranks):
+            lengths = new.op("Concat", [1] * (max(ranks) - rank), lengths, axis=0)
+        shape = new.op("Where", new.op("Equal", lengths, 1), shape, lengths)
+    return new.giving(_zeros(new, shape, node.output_dtype()))
+
+
 RULES = (
     ui.Defect(
         "*", "it crashes on, or misshapes, some empty results", when=_has_always_empty_result, repair=give_empty_result
@@ -204,6 +224,12 @@ RULES = (
         "it makes a vector of a scalar that is expanded to no axes",
         when=lambda node: node.shape(1) == (0,),
         repair=pass_through,
+    ),
+    ui.Defect(
+        "Add And Div Equal Less LessOrEqual Max Mean Min Mul Or Pow PRelu Sub Sum Where Xor",
+        "it can broadcast a length of 0 to 1",
+        when=_broadcasts_an_empty_operand,
+        repair=broadcast_nothing,
     ),
     ui.Defect(
         "*", "it reads a stored empty tensor as a scalar", when=_stored_empty_operands, repair=compute_empty_operands

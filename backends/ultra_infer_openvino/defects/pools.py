@@ -59,7 +59,7 @@ def _has_misplaced_indices(node: Node) -> bool:
 
 
 def pad_before_pooling(node: Node) -> NewNodes:
-    """Repair MaxPool or AveragePool, by padding the input so that whole windows cover it."""
+    """Repair a pool, by padding the input so that whole windows cover it."""
     dtype = node.dtype()
     if node.opset < 11 or dtype is None:
         return None
@@ -80,6 +80,9 @@ def pad_before_pooling(node: Node) -> NewNodes:
         return new.giving(maxima, new.op("Gather", new.op("Reshape", padded_indices, [-1]), indices[0]))
 
     zero = new.number(0)
+    if node.op_type == "LpPool":
+        return new.giving(*pool(new.barrier(new.pad_image(values, before, all_after, zero))))
+
     ones = new.op("Expand", new.number(1), new.op("Shape", values))
     counted = new.pad_image(ones, before, after, new.number(node.attribute("count_include_pad")))
     no_padding = [0] * len(node.attribute("kernel_shape"))
@@ -149,6 +152,12 @@ RULES = (
         "AveragePool",
         "it counts what overhangs the padding as padding",
         when=_counts_padding_beside_overhang,
+        repair=pad_before_pooling,
+    ),
+    ui.Defect(
+        "LpPool",
+        "it scales up the norm of a window that overhangs the input",
+        when=lambda node: node.attribute("ceil_mode", 0),
         repair=pad_before_pooling,
     ),
 )

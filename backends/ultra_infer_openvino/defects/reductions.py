@@ -7,7 +7,7 @@ from ultra_infer.graph import Node, Replacement
 from ultra_infer_openvino.defects.neighbours import (
     producer_type,
 )
-from ultra_infer_openvino.defects.writer import NewNodes, Writer
+from ultra_infer_openvino.defects.writer import NewNodes, Writer, keep_apart_from_input
 
 _REDUCTIONS = (
     "ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum ReduceSumSquare"
@@ -51,24 +51,12 @@ def restore_infinity(node: Node) -> NewNodes:
     return new.giving(new.op("Where", has_other_value, reduced, infinity))
 
 
-def _reduced_axes(node: Node) -> list[int]:
-    stored = node.constant(1)
-    return list(node.attribute("axes", [])) if stored is None else stored.ravel().tolist()
-
-
-def _counts_from_end_after_reshaping(node: Node) -> bool:
-    if producer_type(node) not in ("Reshape", "Unsqueeze") or min(_reduced_axes(node), default=0) >= 0:
-        return False
-    return node.shape() is not None
-
-
-def count_axes_from_front(node: Node) -> NewNodes:
-    """Repair a reduction, by giving it no negative axis."""
-    new = Writer(node)
-    axes = [axis % len(node.shape() or ()) for axis in _reduced_axes(node)]
-    if node.input(1):
-        return new.giving(*new.again([node.input(0), axes]))
-    return new.giving(*new.again([node.input(0)], axes=axes))
+def _follows_new_axes_of_length_1(node: Node) -> bool:
+    producer = node.producer(0)
+    if producer is None or producer.op_type != "Reshape":
+        return producer_type(node) == "Unsqueeze"
+    before, after = producer.shape(), node.shape()
+    return before is not None and after is not None and after.count(1) >= len(after) - len(before) > 0
 
 
 RULES = (
@@ -86,8 +74,8 @@ RULES = (
     ),
     ui.Defect(
         _REDUCTIONS,
-        "it moves a reduction before a change of shape, and does not adjust negative axes",
-        when=_counts_from_end_after_reshaping,
-        repair=count_axes_from_front,
+        "it moves a reduction before a change of shape, and mixes up the axes",
+        when=_follows_new_axes_of_length_1,
+        repair=keep_apart_from_input,
     ),
 )

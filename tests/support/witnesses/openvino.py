@@ -90,6 +90,13 @@ WITNESSES = {
     "it gives equal values": "top_k_same_values",
     "it drops a box": "nonmaxsuppression_iou_threshold_boundary",
     # Empty tensors
+    "it can broadcast a length": case(
+        "(float[0, n, m] x) => (float[0, ?, ?] y)",
+        "s = Shape(x)  g = ConstantOfShape(s)  y = Max(e, g)",
+        np.zeros((0, 0, 2), f32),
+        np.zeros((0, 0, 2), f32),
+        e=np.zeros((0, 1, 1), f32),
+    ),
     "it loses a dynamic length": case(
         "(float[n, 0] x) => (float[?, 1, 0] y)",
         "r = Relu(x)  y = Unsqueeze(r, a)",
@@ -243,6 +250,13 @@ WITNESSES = {
         w=np.ones((2, 3, 1), f32),
     ),
     # Windows and resampling
+    "it scales up the norm": case(
+        "(float[n, c, w] x) => (float[?, ?, ?] y)",
+        "y = LpPool<kernel_shape = [2], strides = [3], dilations = [2], p = 1, ceil_mode = 1>(x)",
+        f32([[[1, 2, 4, 8]]]),
+        f32([[[5, 8]]]),
+        22,
+    ),
     "it mixes up its memory": case(
         "(float[n, 1, h, w] x) => (float[?, 3, ?, ?] y)",
         "y = Tile(x, r)",
@@ -334,6 +348,22 @@ WITNESSES = {
         f32([1]),
     ),
     # Fusions
+    "in a fused kernel it overwrites": [
+        case(
+            "(float[2] x) => (float[2] y)",
+            "a = Abs(x)  n = IsNaN(a)  y = Where(n, k, a)",
+            f32([-3, np.nan]),
+            f32([3, 1]),
+            k=f32(1),
+        ),
+        case(
+            "(float[3] x) => (float[3] y)",
+            "a = Neg(x)  n = IsInf<detect_negative = 0>(a)  y = Where(n, k, a)",
+            f32([-3, np.inf, -np.inf]),
+            f32([3, -np.inf, 1]),
+            k=f32(1),
+        ),
+    ],
     "it cancels a Gather": case(
         "(float[n, m] x) => (float[2, n, m] y)",
         "u = Unsqueeze(x, a)  y = Gather(u, i)",
