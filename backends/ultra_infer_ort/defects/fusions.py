@@ -3,7 +3,19 @@
 import ultra_infer as ui
 from ultra_infer.graph import Node
 from ultra_infer_ort.defects.passes import without_passes
-from ultra_infer_ort.defects.tracing import has_several_axes, is_size, readers, source, stored, stored_number
+from ultra_infer_ort.defects.tracing import (
+    has_several_axes,
+    is_size,
+    readers,
+    source,
+    stored,
+    stored_number,
+    stored_shape,
+)
+
+_ARITHMETIC = ("Add", "Div", "Mul", "Pow")
+_ACTIVATION_STEPS = 4
+"""No node of a spelt-out GELU is further than this from its Erf or Tanh."""
 
 _PAD_AXES = 3
 _RANGE_START, _RANGE_LIMIT, _RANGE_STEP = range(3)
@@ -40,6 +52,16 @@ def _is_inexact_reciprocal(node: Node) -> bool:
         return node.producer(0) is not None and not node.stored_type(1) and "int" in (node.dtype() or "")
     is_one = numerator.size == 1 and numerator.item() == 1
     return is_one and (numerator.dtype.kind in "iu" or numerator.ndim > 0)
+
+
+def _is_activation_of_a_scalar_with_vector_constants(node: Node) -> bool:
+    """Return whether a scalar gains an axis from a constant, in arithmetic around an Erf, a Tanh or a Sigmoid."""
+    nearby = {node}
+    for _ in range(_ACTIVATION_STEPS):
+        for known in list(nearby):
+            neighbours = [known.producer(0), known.producer(1), *(reader for reader, _ in known.consumers())]
+            nearby.update(other for other in neighbours if other and other.op_type in _ARITHMETIC)
+    return any(stored_shape(other, at) == (1,) and other.shape(1 - at) == () for other in nearby for at in (0, 1))
 
 
 def _expands_to_nothing(node: Node) -> bool:
@@ -88,6 +110,12 @@ DEFECTS = (
         "its optimiser turns (1 / x) * y into y / x, for integers too, and forgets the shape of the 1",
         when=_is_inexact_reciprocal,
         repair=without_passes("DivMulFusion"),
+    ),
+    ui.Defect(
+        "Erf Sigmoid Tanh",
+        "its optimiser forgets the shapes of the constants in a spelt-out GELU",
+        when=_is_activation_of_a_scalar_with_vector_constants,
+        repair=without_passes("GeluFusionL1", "GeluFusionL2", "FastGeluFusion", "QuickGeluFusion"),
     ),
     ui.Defect(
         "Expand",

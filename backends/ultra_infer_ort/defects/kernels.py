@@ -164,6 +164,13 @@ DEFECTS = (
         repair=repairs.normalising_batch_in_steps,
     ),
     ui.Defect(
+        "ScatterElements ScatterND",
+        "it loads a scatter that reduces float16, and then fails on it",
+        when=lambda node: node.attribute("reduction", "none") != "none" and node.dtype() == "float16",
+        repair=computing_in(float16="float32"),
+        devices=("cpu",),
+    ),
+    ui.Defect(
         "NonZero",
         "it gives a scalar's indices one row, where ONNX has none",
         when=lambda node: node.shape(0) == (),

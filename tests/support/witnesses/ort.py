@@ -231,6 +231,21 @@ WITNESSES = {
         np.int32([6, 0]),
         one=np.int32(1),
     ),
+    "its optimiser forgets the shapes": witness_from(
+        """g (float x) => (float[?] y) {
+            d = Div(x, root)  e = Erf(d)  a = Add(e, one)  m = Mul(a, x)  y = Mul(m, half) }""",
+        np.array(6, f32),
+        f32([6]),
+        root=f32(2**0.5),
+        one=f32([1]),
+        half=f32(0.5),
+    ),
+    "it loads a scatter": witness_from(
+        'g (float16[2] x) => (float16[2] y) { y = ScatterND<reduction = "add">(x, places, x) }',
+        np.float16([1, 2]),
+        np.float16([1, 5]),
+        places=i64([[1], [1]]),
+    ),
     "its optimiser drops an Expand": witness_from(
         "g (float[1, 1, 2] x) => (float[?, ?, ?] y) { n = Neg(x)  e = Expand(n, s)  y = Abs(e) }",
         ONES,
