@@ -49,14 +49,13 @@ def has_only_tensors(graph):
 
 
 def test_all_of_onnxs_cases_on_tensors_are_right_but_for_float16_rounding():
-    # These expect a spelt-out operator to round as the whole one does, and not after each node.
-    excused = ("attention_4d_causal_fp16_expanded", "logsoftmax_small_log_probability_float16")
+    # This case expects the rounding of a Softmax in float16 steps, which is further from the exact answer.
+    excused = "attention_4d_causal_fp16_expanded"
     option = ui.RuntimeOption(backend="reference", verify="off")
     results = [
         run_case(case, option)
         for case in load_cases()
-        if has_only_tensors(onnx.load_from_string(case.model).graph)
-        and not (case.name.startswith(excused) and "expanded" in case.name)
+        if has_only_tensors(onnx.load_from_string(case.model).graph) and case.name != excused
     ]
     assert len(results) > 1500
     assert [f"{r.case}: {r.detail}" for r in results if r.outcome != "right"] == []
