@@ -162,6 +162,17 @@ def test_a_custom_operator_whose_type_onnx_cannot_infer_moves_alone(lacking):
         np.testing.assert_allclose(runtime.infer(X)[0], [3.999873, 0.841345, 9], rtol=1e-5)
 
 
+def test_sizes_that_a_dynamic_model_declares_wrongly_are_overlooked(lacking):
+    model = support.model(CHAIN)
+    model.graph.value_info.append(onnx.helper.make_tensor_value_info("a", onnx.TensorProto.FLOAT, [1]))
+    np.testing.assert_array_equal(support.infer(model, inputs=X, **lacking("Sqrt"))[0], RIGHT)
+
+
+def test_a_refused_node_that_nothing_needs_is_left_out(lacking):
+    with support.runtime("g (float[n] x) => (float[n] y) { b = Sqrt(x) y = Neg(x) }", **lacking("Sqrt")) as runtime:
+        assert pieces(runtime) == [("main", "y")]
+
+
 def test_an_operator_that_openvino_lacks_goes_to_its_fallback():
     text = "g (float[n, 2, 2] x) => (float[n] y) { a = Abs(x) d = Det(a) y = Neg(d) }"
     x = {"x": np.float32([[[1, -2], [3, 4]]])}

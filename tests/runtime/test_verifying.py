@@ -12,6 +12,7 @@ import support
 import ultra_infer as ui
 from support import plugins
 from ultra_infer.base import machine
+from ultra_infer.runtime.verifying.tolerance import differing
 from ultra_infer_openvino import OpenVinoBackend
 from ultra_infer_ort import OrtBackend
 from ultra_infer_reference import ReferenceBackend
@@ -189,9 +190,16 @@ def test_a_share_checks_about_that_many_calls(monkeypatch):
     assert 40 < len(runs) < 160  # Seven standard deviations.
 
 
-def test_a_warm_up_on_zeros_does_not_use_up_the_check(install):
-    with support.runtime(FLOOR, install("FloorsTowardsZero")) as runtime:
-        runtime.infer({"x": np.zeros(2, np.float32)})
+@pytest.mark.filterwarnings("ignore:.*an input with NaN:ultra_infer.AccuracyWarning")
+@pytest.mark.parametrize("weak", [[0, 0], [], [np.nan], [np.inf]])
+def test_calls_that_show_little_do_not_use_up_the_check(install, judge_loads, weak):
+    backend = install("FloorsTowardsZero")
+    for _ in range(4):
+        support.infer(FLOOR, backend, {"x": np.float32(weak)})
+    with support.runtime(FLOOR, backend) as runtime:
+        for _ in range(10):
+            runtime.infer({"x": np.float32(weak)})
+        assert len(judge_loads) <= 5
         assert runtime.infer({"x": np.float32([-1.5])})[0] == 2
 
 
@@ -211,6 +219,51 @@ def test_a_call_on_buffers_is_checked_too(planted):
         output = runtime.allocate(runtime.outputs[0])
         runtime.infer_into(X, {"y": output})
         np.testing.assert_allclose(output.read(), RIGHT, rtol=1e-5)
+
+
+def test_outputs_that_the_first_call_leaves_out_are_checked_too(planted):
+    text = "g (float[3] x) => (float[3] a, float[3] b) { a = Abs(x) b = Sqrt(a) }"
+    with support.runtime(text, planted) as runtime:
+        runtime.infer_into(X, {"a": np.empty(3, np.float32)})
+        np.testing.assert_array_equal(runtime.infer(X)[1], [2, 1, 3])
+
+
+def test_a_clone_is_as_free_to_change_its_backend_as_its_original(planted):
+    single = "g (float[n] x) => (float[n] b) { b = Abs(x) }"
+    with support.runtime(single) as runtime, runtime.clone() as clone:
+        np.testing.assert_array_equal(clone.infer(X)[0], [4, 1, 9])
+    with pytest.raises(ui.UnsupportedError, match="no node"):
+        support.infer(single, "plantedandpreferred", X)
+
+
+def test_a_refusal_withdraws_a_tasks_verdict_and_under_verify_1_stops_only_that_call(install, tmp_path):
+    model = support.save("g (float[n] x) => (float[n] y) { y = Floor(x) }", tmp_path / "m.onnx")
+    with ui.load(model, backend=install("FloorsTowardsZero"), verify=1) as task:
+        task.predict({"x": np.float32([1.5])})
+        with pytest.raises(ui.UnsupportedError, match="'y'"):
+            task.predict({"x": np.float32([-1.5])})
+        assert task.verification is None
+        assert task.raw_outputs({"x": np.float32([2.5])})[0] == 2
+
+
+@pytest.mark.parametrize(
+    ("got", "expected", "precision"),
+    [
+        (np.float64([1]), np.float32([1]), "fp32"),
+        (np.int32([993]), np.int32([1007]), "int8"),
+        (np.float32([-1e9, 1.3]), np.float32([-1e9, 1]), "fp32"),
+        (np.float32([[1]]), np.float32([1]), "fp32"),
+        (np.float32([1e38]), np.float32([np.inf]), "fp16"),
+    ],
+)
+def test_these_answers_differ(got, expected, precision):
+    assert differing({"y": got}, {"y": expected}, precision) == ["y"]
+
+
+def test_a_dropout_that_does_not_train_is_not_random(planted):
+    text = """g (float[n] x) => (float[n] y) {
+        r = Constant<value_float = 0.5>() t = Constant<value = bool {0}>() b = Dropout(x, r, t) y = Neg(b) }"""
+    np.testing.assert_array_equal(support.infer(text, planted, X)[0], [4, -1, -9])
 
 
 def test_a_trial_is_checked_at_load_and_one_that_fails_is_passed_over(planted):
@@ -420,6 +473,13 @@ def test_a_verdict_on_plain_calls_does_not_vouch_for_the_state(install):
         runtime.infer({"x": np.float32([[4]]), "past": np.float32([[1]])})
         assert runtime.verification.status == "agreed"
         assert [step(state, [4]), step(state, [9])] == [[2], [5]]
+
+
+def test_prompts_alone_do_not_vouch_for_the_state(install):
+    with support.runtime(SUMS, install("ForgetsThePast")) as runtime, runtime.new_state(SPEC, 5) as state:
+        for slot in range(5):
+            step(state, [4], slots=[slot])
+        assert step(state, [9], slots=[4]) == [5]
 
 
 def test_later_steps_are_checked_across_truncations(install):

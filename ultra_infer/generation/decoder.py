@@ -19,6 +19,7 @@ from ultra_infer.graph import is_quantised
 from ultra_infer.ir.graph import Graph
 from ultra_infer.ir.tensor import Array
 from ultra_infer.runtime.graph_set import GraphSet
+from ultra_infer.runtime.loading import option_to_reload
 from ultra_infer.runtime.runtime import Runtime
 from ultra_infer.runtime.selection import candidates, check_model
 from ultra_infer.runtime.verifying.verdict import Verification
@@ -141,7 +142,7 @@ class DecoderRuntime:
 
     def _reload_with_sampler(self) -> tuple[str, ...]:
         """Replace the runtime with one on the same backend that also samples, and return the stages that it has."""
-        option = self.runtime().loaded_backend.layout.pin(self._option)
+        option = option_to_reload(self._option, self.runtime().loaded_backend)
         stages = self._supported_stages(option)
         if stages != STAGES:
             left_to_host = ", ".join(STAGES[len(stages) :])

@@ -51,7 +51,7 @@ class Dataflow:
 
         for node in needed_for(self.outputs, graph.model.graph.node):
             is_placed = any(name in not_copied for name in node.output)
-            if is_placed or self.varying.intersection(reads(node)) or is_random(node):
+            if is_placed or self.varying.intersection(reads(node)) or self.is_random(node):
                 self.varying.update(name for name in node.output if name)
                 self.nodes.append(node)
             else:
@@ -74,6 +74,13 @@ class Dataflow:
                 groups.append(self._group(self.nodes[start : index + 1]))
                 start = index + 1
         return groups
+
+    def is_random(self, node: onnx.NodeProto) -> bool:
+        """Return whether a node, or one in its subgraphs, may draw random numbers."""
+        return any(
+            inner.op_type.startswith(_RANDOM_OPERATOR_PREFIXES) or self._may_drop_out(inner)
+            for inner in node_and_nested_nodes(node)
+        )
 
     def can_pass(self, name: str) -> bool:
         """Return whether a value can be the output of one model and the input of another."""
@@ -118,6 +125,16 @@ class Dataflow:
         self._keep_types_of_custom_operators(part.model.graph)
         return part
 
+    def _may_drop_out(self, node: onnx.NodeProto) -> bool:
+        if node.op_type != "Dropout" or not any(node.input[_DROPOUT_TRAINING_MODE:]):
+            return False
+        is_training = self._scope.constant(node.input[_DROPOUT_TRAINING_MODE])
+        return is_training is None or bool(is_training)
+
+    @cached_property
+    def _scope(self) -> Scope:
+        return Scope(self.graph)
+
     def _group(self, nodes: Sequence[onnx.NodeProto]) -> NodeGroup:
         writes = [name for node in nodes for name in node.output if name]
         read = dict.fromkeys(name for node in nodes for name in reads(node) if name in self.varying)
@@ -144,15 +161,6 @@ def inferred_tensors(graph: Graph) -> dict[str, TensorInfo]:
                 shape = [dim.dim_value if dim.HasField("dim_value") else DYNAMIC for dim in tensor.shape.dim]
             infos[name] = TensorInfo(name, shape, onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type))
     return infos
-
-
-def is_random(node: onnx.NodeProto) -> bool:
-    """Return whether a node, or one in its subgraphs, may draw random numbers."""
-    for inner in node_and_nested_nodes(node):
-        may_train = inner.op_type == "Dropout" and any(inner.input[_DROPOUT_TRAINING_MODE:])
-        if may_train or inner.op_type.startswith(_RANDOM_OPERATOR_PREFIXES):
-            return True
-    return False
 
 
 def first_output(node: onnx.NodeProto) -> str:

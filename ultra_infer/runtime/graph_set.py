@@ -152,8 +152,10 @@ class GraphSet:
             return run_chain(self._signatures_of(self._parts(role)), self.run, inputs)
 
         with self._pool.use(role) as runtime:
-            outputs = runtime.infer(inputs)
-            self._note_backend(role, runtime)  # The first run may change the backend, and brings the verdict.
+            try:
+                outputs = runtime.infer(inputs)
+            finally:
+                self._note_backend(role, runtime)  # A run may change the backend and the verdict, even if it fails.
         for graph_set, observe in _observers.get():
             if graph_set is self:
                 observe(role, inputs, outputs)

@@ -8,11 +8,12 @@
 
 import logging
 from collections.abc import Callable
+from dataclasses import replace
 
 from ultra_infer.base.errors import ModelError, UltraInferError, UnsupportedError
-from ultra_infer.contract.option import RuntimeOption
+from ultra_infer.contract.option import FASTEST, RuntimeOption
 from ultra_infer.runtime.selection import REFUSALS, Candidate, all_refused, candidates, check_model
-from ultra_infer.runtime.sharing.planning import load_shared, takers_in_order
+from ultra_infer.runtime.sharing.planning import automatic_fallback, load_shared, takers_in_order
 from ultra_infer.runtime.single_backend import LoadedBackend, load_on
 
 logger = logging.getLogger(__name__)
@@ -49,3 +50,11 @@ def load(option: RuntimeOption, reorder: Callable[[list[Candidate]], list[Candid
         return load_shared(option, takers)
     except UnsupportedError as error:
         raise UnsupportedError(f"{refusal_of_all}\nNor can backends share it: {error}") from error
+
+
+def option_to_reload(option: RuntimeOption, loaded: LoadedBackend) -> RuntimeOption:
+    """Return an option that loads on the same backends again, and that leaves a repair as free as `option` does."""
+    pinned = loaded.layout.pin(option)
+    if option.backend in (None, FASTEST) and not pinned.fallback:
+        return replace(pinned, fallback=tuple(backend.name for backend in automatic_fallback(option)))
+    return pinned

@@ -10,7 +10,7 @@ from typing import Any, Self, TypeAlias
 import numpy as np
 
 from ultra_infer.base.accuracy_warnings import warn_of_accuracy
-from ultra_infer.base.errors import ConfigError, ModelError, UltraInferError, UnsupportedError
+from ultra_infer.base.errors import ConfigError, InferenceError, ModelError, UltraInferError, UnsupportedError
 from ultra_infer.compat_runtime.runtime_calls import RuntimeCalls
 from ultra_infer.contract import registry
 from ultra_infer.contract.buffer import Buffer, host_array
@@ -23,9 +23,10 @@ from ultra_infer.runtime.checked_state import CheckedState
 from ultra_infer.runtime.fastest import BackendBenchmark, TimedCall
 from ultra_infer.runtime.inputs import InputChecker, sample_inputs
 from ultra_infer.runtime.layout import Piece
-from ultra_infer.runtime.loading import load
+from ultra_infer.runtime.loading import load, option_to_reload
 from ultra_infer.runtime.selection import Candidate
 from ultra_infer.runtime.single_backend import LoadedBackend, load_on
+from ultra_infer.runtime.verifying.examiner import OutvotedError
 from ultra_infer.runtime.verifying.verdict import Verification
 from ultra_infer.runtime.verifying.verified_state import VerifiedState
 from ultra_infer.runtime.verifying.verifier import Verifier
@@ -174,7 +175,7 @@ class Runtime(RuntimeCalls):
 
     def clone(self) -> Self:
         """Return another runtime of this model on the same backend. It has its own bindings, and is closed apart."""
-        return self._copy_with(self._loaded.layout.pin(self._option))
+        return self._copy_with(option_to_reload(self._option, self._loaded))
 
     def close(self) -> None:
         """Wait for the calls that are under way, then free the engine. A second call does nothing."""
@@ -212,15 +213,18 @@ class Runtime(RuntimeCalls):
                 trial(self)
             else:
                 self.infer(trial)
+        except OutvotedError:
+            raise
         except UltraInferError as error:
-            if self._verifier.refusal is not None:
-                raise
             logger.info("the trial failed: %s", error)
 
     def _infer_and_verify(self, inputs: Mapping[str, Array]) -> list[Array]:
         def call(loaded: LoadedBackend) -> list[Array]:
             with loaded.handle as backend:
-                return backend.infer(inputs)
+                outputs = backend.infer(inputs)
+            if len(outputs) != len(loaded.outputs):
+                raise InferenceError(f"{loaded.name} gave {len(outputs)} outputs for the model's {len(loaded.outputs)}")
+            return outputs
 
         def read(outputs: list[Array]) -> tuple[Mapping[str, Array], Mapping[str, Array]]:
             return inputs, {info.name: output for info, output in zip(self.outputs, outputs, strict=True)}

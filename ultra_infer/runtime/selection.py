@@ -102,6 +102,11 @@ def by_rank(backends: Sequence[Candidate]) -> list[Candidate]:
     return sorted(ranked, key=lambda backend: backend.support.rank or 0)
 
 
+def may_replace_backend(option: RuntimeOption) -> bool:
+    """Return whether another backend may run all of the model, which it may not if the option names just one."""
+    return option.backend in (None, FASTEST) or bool(option.fallback)
+
+
 def check_model(option: RuntimeOption) -> None:
     """Raise if the model is unusable, or does not fit the option, whichever backend is asked."""
     if option.model_format != ".onnx":

@@ -24,7 +24,7 @@ def with_all_types(graph: Graph, option: RuntimeOption) -> Graph:
 
     Each such node is offered to the judges alone, with one output type after another, until one of them loads it.
     """
-    graph = inline_functions(graph)
+    graph = _without_declared_inner_sizes(inline_functions(graph))
     custom_nodes = [node.proto for node in Scope(graph).nodes if node.domain and node.schema is None]
     if not custom_nodes:
         return graph
@@ -38,6 +38,20 @@ def with_all_types(graph: Graph, option: RuntimeOption) -> Graph:
             graph.model.graph.value_info.extend(value_info(info) for info in found)
             known = _known_tensors(graph)
     return graph
+
+
+def _without_declared_inner_sizes(graph: Graph) -> Graph:
+    """Return a graph with dynamic inputs without the sizes that it declares for inner tensors. Their ranks stay.
+
+    A model whose batch was made dynamic after its export often still declares the old size, and engines overlook that.
+    """
+    if not graph.model.graph.value_info or all(info.is_static for info in graph.inputs):
+        return graph
+    model = graph.copy_model()
+    for value in model.graph.value_info:
+        for dimension in value.type.tensor_type.shape.dim:
+            dimension.Clear()
+    return graph.with_model(model)
 
 
 def _known_tensors(graph: Graph) -> dict[str, TensorInfo]:

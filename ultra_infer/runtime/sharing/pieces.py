@@ -28,7 +28,7 @@ class Turn:
 
 def load_layout(graph: Graph, layout: NodeLayout, option: RuntimeOption) -> LoadedBackend:
     """Load a graph, which may be a part of the option's model, as the layout says."""
-    if not (layout.moved or layout.exposed or layout.plain_state):
+    if not (layout.moved or layout.exposed or layout.plain_state or layout.fallback):
         return replace(load_assigned(layout.main, graph, option), layout=layout)
 
     flow = dataflow_for(with_all_types(graph, option), layout, option)

@@ -15,7 +15,7 @@ from functools import cached_property
 import onnx
 
 from ultra_infer.base.errors import UnsupportedError
-from ultra_infer.contract.option import FASTEST, RuntimeOption
+from ultra_infer.contract.option import RuntimeOption
 from ultra_infer.graph.dataflow import Dataflow, describe_nodes, first_output
 from ultra_infer.ir.graph import Graph
 from ultra_infer.ir.tensor import Array
@@ -229,9 +229,8 @@ class Examiner:
 
     def _run_repaired(self, layout: NodeLayout, suspect: Opinion) -> Opinion:
         """Return the whole model's outputs after the repairs. A named backend must keep a node, or have a fallback."""
-        may_be_replaced = self._option.backend in (None, FASTEST) or bool(self._option.fallback)
         keeps_a_node = any(assignment_of(group, layout).backend == layout.main.backend for group in self._flow.groups)
-        if not may_be_replaced and not keeps_a_node:
+        if not keeps_a_node and not selection.may_replace_backend(self._option):
             raise self._refusal(suspect, "which leaves it no node. Use another backend, or name a fallback")
         try:
             repaired = run_once(self._model, self._inputs, layout, self._option)

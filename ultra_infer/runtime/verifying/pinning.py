@@ -6,10 +6,13 @@ tie that breaks the other way, or another random draw, no longer hides a real fa
 
 from collections.abc import Collection
 
+import numpy as np
+import onnx
+
 from ultra_infer.graph.cutting import reads, value_info, with_renamed_inputs
-from ultra_infer.graph.dataflow import Dataflow, is_random
+from ultra_infer.graph.dataflow import Dataflow
 from ultra_infer.ir.graph import Graph
-from ultra_infer.ir.tensor import TensorInfo, dtype_kind
+from ultra_infer.ir.tensor import DYNAMIC, TensorInfo, dtype_kind
 from ultra_infer.runtime.verifying.rounding import RANKING_OPERATORS
 
 _THRESHOLD_OPERATOR_NAMES = """
@@ -25,14 +28,14 @@ def given_name(name: str) -> str:
 
 def random_tensors(flow: Dataflow) -> list[str]:
     """Return the outputs of the nodes that draw random numbers."""
-    return [name for node in flow.nodes if is_random(node) for name in node.output if flow.can_pass(name)]
+    return [name for node in flow.nodes if flow.is_random(node) for name in node.output if flow.can_pass(name)]
 
 
 def reached_by_chance(flow: Dataflow) -> set[str]:
     """Return every tensor that depends on a random draw."""
     names: set[str] = set()
     for node in flow.nodes:
-        if is_random(node) or names.intersection(reads(node)):
+        if flow.is_random(node) or names.intersection(reads(node)):
             names.update(node.output)
     return names
 
@@ -54,7 +57,7 @@ def tensors_at_jumps(flow: Dataflow, data: Collection[str]) -> list[str]:
 
 
 def pinned(flow: Dataflow, names: Collection[str]) -> Graph:
-    """Return the graph with these tensors pinned. What a random node draws is no output, since it cannot be checked."""
+    """Return the graph with these tensors pinned. Of what a random node draws, only the shape can be checked."""
     stand_ins = {name: given_name(name) for name in names}
     drawn = set(random_tensors(flow))
     model = flow.graph.copy_model()
@@ -66,8 +69,13 @@ def pinned(flow: Dataflow, names: Collection[str]) -> Graph:
 
     for name, stand_in in stand_ins.items():
         body.input.append(value_info(TensorInfo(stand_in, flow.infos[name].shape, flow.infos[name].dtype)))
-    random_inputs = [name for node in flow.nodes if is_random(node) for name in reads(node) if name in flow.varying]
+    random_inputs = [
+        name for node in flow.nodes if flow.is_random(node) for name in reads(node) if name in flow.varying
+    ]
     checked = dict.fromkeys([*flow.outputs, *names, *filter(flow.can_pass, random_inputs)])
     body.ClearField("output")
     body.output.extend(value_info(flow.infos[name]) for name in checked if name not in drawn)
+    for name in sorted(drawn):
+        body.node.append(onnx.helper.make_node("Shape", [name], [f"{name}/shape"]))
+        body.output.append(value_info(TensorInfo(f"{name}/shape", [DYNAMIC], np.int64)))
     return flow.graph.with_model(model)

@@ -66,6 +66,8 @@ def is_rounding(
     precision: str,
 ) -> bool:
     """Return whether noise of the precision's size, in the tensors `data`, accounts for every differing output."""
+    if any(array.dtype != expected[name].dtype for name, array in answer.items() if name in expected):
+        return False
     spreads = [
         _Spread(name, answer[name], expected[name], precision) for name in differing(answer, expected, precision)
     ]

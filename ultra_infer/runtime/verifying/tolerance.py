@@ -10,13 +10,13 @@ from ultra_infer.runtime.agreement import TOLERANCES
 
 _PRECISION_OF_DTYPE = {"float64": "fp64", "float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
 _QUANTISED_PRECISIONS = ("int8", "int4")
-_QUANTISED_DTYPES = ("int4", "uint4", "int8", "uint8", "int16", "uint16", "int32")
+_QUANTISED_DTYPES = ("int4", "uint4", "int8", "uint8", "int16", "uint16")
 
 _SHARE_OF_LARGEST_VALUE = 0.05
 """At full precision, a value's error is measured against its own size plus this share of the tensor's largest."""
 _ABSOLUTE_TOLERANCE = 1e-6
-_MASK_MAGNITUDE = 1e30
-"""A value this large stands for infinity, as in an attention mask, and says nothing of the scale of the others."""
+_ORDINARY_RANGE = (-1e4, 1e30)
+"""A value outside this may stand for infinity, as in an attention mask, and says nothing of the others' scale."""
 
 
 def lowest_precision(*precisions: str) -> str:
@@ -44,7 +44,9 @@ def differing(answer: Mapping[str, Array], expected: Mapping[str, Array], precis
 
 
 def _is_close(got: Array, expected: Array, precision: str) -> bool:
-    return got.shape == expected.shape and not wrong_values(got, expected, precision).any()
+    return (got.shape, got.dtype) == (expected.shape, expected.dtype) and not wrong_values(
+        got, expected, precision
+    ).any()
 
 
 def is_measured(dtype: np.dtype[Any], precision: str) -> bool:
@@ -59,9 +61,10 @@ def wrong_values(got: Array, expected: Array, precision: str) -> Array:
     if dtype_kind(expected.dtype) == "float":
         precision = lowest_precision(precision, precision_of_dtype(expected.dtype))
 
-    magnitude = np.abs(_widened(expected))
-    magnitude = np.where(np.isfinite(magnitude), magnitude, 0)
-    largest = magnitude.max(initial=0, where=magnitude < _MASK_MAGNITUDE)
+    values = _widened(expected)
+    magnitude = np.where(np.isfinite(values), np.abs(values), 0)
+    low, high = _ORDINARY_RANGE
+    largest = magnitude.max(initial=0, where=(low < values) & (values < high))
     # At a reduced precision, the rounding of a layer's large values spills into the small ones of the next.
     scale = np.maximum(magnitude, largest) if is_reduced(precision) else magnitude + _SHARE_OF_LARGEST_VALUE * largest
     return np.asarray(distance(got, expected) > TOLERANCES[precision] * scale + _ABSOLUTE_TOLERANCE)

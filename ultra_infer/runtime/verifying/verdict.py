@@ -4,7 +4,7 @@ import functools
 import importlib.metadata
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from ultra_infer.base.machine import cpu_name
 from ultra_infer.contract import registry
@@ -48,8 +48,8 @@ class StoredVerdict:
     verification: Verification
     layout: NodeLayout
     """The layout with its repairs."""
-    checks_left: Mapping[str, int]
-    """For plain calls and for a state's steps, how many more may be checked before the verdict is final."""
+    progress: Mapping[str, Any]
+    """How far the `CheckSchedule` had come."""
 
 
 class VerdictCache:
@@ -65,7 +65,15 @@ class VerdictCache:
         ]
         # Which backends were on offer decides nothing once the nodes are placed.
         placed = replace(layout, fallback=()).to_json()
-        self._key = [option.cache_key(), placed, engines, registry.names(), cpu_name(), _product_version()]
+        self._key = [
+            option.cache_key(),
+            placed,
+            selection.may_replace_backend(option),
+            engines,
+            registry.names(),
+            cpu_name(),
+            _product_version(),
+        ]
 
     def read(self) -> StoredVerdict | None:
         """Return the verdict, or None if there is none."""
@@ -73,7 +81,7 @@ class VerdictCache:
         if not stored:
             return None
         verification = Verification(stored["status"], stored["detail"])
-        return StoredVerdict(verification, NodeLayout.from_json(stored["layout"]), stored["checks_left"])
+        return StoredVerdict(verification, NodeLayout.from_json(stored["layout"]), stored["progress"])
 
     def write(self, verdict: StoredVerdict) -> None:
         """Store the verdict, in place of any earlier one."""
@@ -81,7 +89,7 @@ class VerdictCache:
             "status": verdict.verification.status,
             "detail": verdict.verification.detail,
             "layout": verdict.layout.to_json(),
-            "checks_left": dict(verdict.checks_left),
+            "progress": verdict.progress,
         }
         self._cache.write(_CACHE_SECTION, self._key, fields, self._label)
 

@@ -11,11 +11,12 @@ from ultra_infer.ir.tensor import Array, TensorInfo
 from ultra_infer.runtime.checked_state import CheckedState
 from ultra_infer.runtime.single_backend import LoadedBackend
 from ultra_infer.runtime.verifying.examiner import Finding
+from ultra_infer.runtime.verifying.hearing import Hearing
 from ultra_infer.runtime.verifying.opinion import FAILURES, Opinion, opinion_of, run_once
 from ultra_infer.runtime.verifying.step_history import StepHistory
 from ultra_infer.runtime.verifying.tolerance import differing
 from ultra_infer.runtime.verifying.verdict import Verification
-from ultra_infer.runtime.verifying.verifier import Hearing, Verifier
+from ultra_infer.runtime.verifying.verifier import Verifier
 
 
 class VerifiedState(CheckedState):
@@ -31,7 +32,7 @@ class VerifiedState(CheckedState):
         self._loaded = verifier.loaded
         super().__init__(self._loaded, spec, slots)
         self._history: StepHistory | None = StepHistory(self._slot_count, spec.tokens)
-        self._is_drawn = [verifier.draw() for _ in range(self._slot_count)]
+        self._is_drawn = [verifier.schedule.draw() for _ in range(self._slot_count)]
         self._judge = _JudgesRunner(self._loaded)
         self._judges_state: BufferedState | None = None
 
@@ -52,23 +53,27 @@ class VerifiedState(CheckedState):
         with verifier.lock:
             verifier.raise_if_refused()
             self._follow_backend()
-            outputs = super().step(inputs, slots, fetch)
-            starts = [history.lengths[slot] for slot in slots]
+            self._check_slots(slots)
+            starts = {slot: history.lengths[slot] for slot in slots}
+            is_weak = not any(starts.values())  # A step on empty slots does not read the state.
+            is_due = bool(fetch) and verifier.schedule.is_due("steps", is_weak)
+            rows = [row for row, slot in enumerate(slots) if is_due or (fetch and self._is_drawn[slot])]
+
+            # A verdict vouches for all outputs, so a step that is checked fetches them all.
+            names = [*fetch, *(name for name in self._fetchable if rows and name not in fetch)]
+            outputs = super().step(inputs, slots, names)
             history.add(self._check_inputs(inputs), slots)
 
-            is_pending = verifier.is_pending("steps")
-            rows = [row for row, slot in enumerate(slots) if is_pending or self._is_drawn[slot]]
-            if rows and fetch:
-                answers = {
-                    slots[row]: {name: output[row : row + 1] for name, output in zip(fetch, outputs, strict=True)}
-                    for row in rows
-                }
-                if self._check(answers, dict(zip(slots, starts, strict=True))):
-                    return self.step(inputs, slots, fetch)
+            answers = {
+                slots[row]: {name: output[row : row + 1] for name, output in zip(names, outputs, strict=True)}
+                for row in rows
+            }
+            if answers and self._check(answers, starts, is_weak):
+                return self.step(inputs, slots, fetch)
             if not verifier.watches("steps"):
                 self._follow_backend()
                 self._history = self._judges_state = self._judge.last_run = None
-            return outputs
+            return outputs[: len(fetch)]
 
     def length(self, slot: int) -> int:
         """Return how many positions a slot holds."""
@@ -86,7 +91,7 @@ class VerifiedState(CheckedState):
             self._follow_backend()
             super().truncate(slot, length)
             self._forget_after(slot, length)
-            self._is_drawn[slot] = self._verifier.draw()
+            self._is_drawn[slot] = self._verifier.schedule.draw()
         return None
 
     def close(self) -> None:
@@ -95,10 +100,10 @@ class VerifiedState(CheckedState):
             self._history = self._judges_state = self._judge.last_run = None
             super().close()
 
-    def _check(self, answers: Mapping[int, Mapping[str, Array]], starts: Mapping[int, int]) -> bool:
+    def _check(self, answers: Mapping[int, Mapping[str, Array]], starts: Mapping[int, int], is_weak: bool) -> bool:
         """Check each slot's outputs of the last step. Return whether the backend was repaired, which undoes the step.
 
-        An error undoes it too. A step on empty slots has not read the state yet, so it does not settle the verdict.
+        An error undoes it too.
         """
 
         def examine(hearing: Hearing) -> Finding:
@@ -111,7 +116,7 @@ class VerifiedState(CheckedState):
 
         must_undo = True
         try:
-            must_undo = self._verifier.check("steps", examine, is_weak=not any(starts.values()))
+            must_undo = self._verifier.check("steps", examine, is_weak=is_weak)
         finally:
             self._judge.hearing = None
             if must_undo:
@@ -129,7 +134,7 @@ class VerifiedState(CheckedState):
         assert self._judge.last_run is not None
         inputs, judge = self._judge.last_run
 
-        examiner = hearing.examiner(inputs, judge)
+        examiner = hearing.examiner(inputs, answer, judge)
         if not differing(answer, judge.outputs, hearing.precision):
             return examiner.examine(opinion_of(hearing.suspect, answer))
 
