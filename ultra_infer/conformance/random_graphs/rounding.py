@@ -5,6 +5,7 @@ value that moves, as Floor does after Exp or ArgMax does at a near tie, gets tha
 such as 21 / 7, gets no noise, so a tie between exact values must still be broken as the specification says.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -48,8 +49,8 @@ _APPROXIMATED = {
     *("LogSoftmax", "ReduceLogSumExp", "SoftmaxCrossEntropyLoss", "RNN", "GRU", "LSTM"),
 }
 """The usual kernels for these have a small absolute error, which is a large relative one near zero."""
-_MIXING = {"Resize", "GridSample", "RoiAlign", "DFT", "AffineGrid"}
-"""In these, the rounding of a weight near zero brings in a little of the input's largest value."""
+_MIXING = {"Resize", "GridSample", "RoiAlign", "DFT", "AffineGrid", "RNN", "GRU", "LSTM"}
+"""In these, the rounding of a weight or a gate near zero brings in a little of the input's largest value."""
 _NOISY_INPUTS = {"Resize": [0], "Pow": [0], "QuantizeLinear": [1], "DequantizeLinear": [], "Range": [], "OneHot": []}
 """The inputs that get noise, for the operators where that is not each one."""
 
@@ -57,9 +58,10 @@ _NOISE = {"fp32": 2.0**-20, "fp16": 2.0**-9, "bf16": 2.0**-6}
 """The largest relative noise. It is eight steps of float32, and two of the short types."""
 _SHORT_PRECISIONS = ("fp16", "bf16")
 """At these, every tensor is rounded, the inputs and the constants too."""
+_DEFAULT_EPSILON = 1e-5
 _TRIALS = 64
 _SHARE_FLUSHED = 0.25
-"""In this share of the trials, an approximated result within its error of zero becomes exactly zero."""
+"""In this share of the trials, a result within its absolute error of zero becomes exactly zero."""
 
 
 @dataclass(frozen=True)
@@ -150,7 +152,6 @@ def _is_exact(node: onnx.NodeProto) -> bool:
 
 def _draw_noise(noisy: _NoisyTensor, tensors: Tensors, precision: str | None, random: np.random.RandomState) -> Tensors:
     array = tensors[noisy.name]
-    op_type = noisy.node.op_type
     is_half = array.dtype == np.float16 or precision == "fp16"
     level = max(_NOISE["fp16" if is_half else "fp32"], _NOISE.get(precision or "", 0))
     factor = 1 + level * random.uniform(-1, 1, array.shape) * _was_rounded(noisy, tensors, precision)
@@ -160,16 +161,29 @@ def _draw_noise(noisy: _NoisyTensor, tensors: Tensors, precision: str | None, ra
         smallest = np.finfo(np.float16 if is_half else np.float32).tiny
         factor = np.where(np.abs(array) < smallest, random.choice([-1, 0, 1], array.shape), factor)
     if noisy.is_result and not _is_exact(noisy.node):
-        if op_type in _APPROXIMATED and random.random_sample() < _SHARE_FLUSHED:
-            factor = np.where(np.abs(array) < level / 2, 0, factor)
-        elif op_type in _APPROXIMATED:
-            offset = level / 2 * random.uniform(-1, 1, array.shape)
-        elif op_type in _MIXING:
-            offset = level * np.abs(tensors[noisy.node.input[0]]).max(initial=0) * random.uniform(-1, 1, array.shape)
+        error = level * _absolute_error_scale(noisy.node, tensors)
+        if random.random_sample() < _SHARE_FLUSHED:
+            factor = np.where(np.abs(array) < error, 0, factor)
+        elif error:
+            offset = error * random.uniform(-1, 1, array.shape)
     return {
         f"{noisy.label}_factor": np.asarray(factor, array.dtype),
         f"{noisy.label}_offset": np.asarray(offset, array.dtype),
     }
+
+
+def _absolute_error_scale(node: onnx.NodeProto, tensors: Tensors) -> float:
+    """Return the size of the values inside a kernel whose rounding reaches even a result near zero."""
+    scale = 0.5 if node.op_type in _APPROXIMATED else 0.0
+    if node.op_type in _MIXING:
+        scale += float(np.abs(tensors[node.input[0]]).max(initial=0))
+    if node.op_type == "InstanceNormalization":
+        # A lone value is its own mean, so noise on it cancels. A kernel scales both before it subtracts them.
+        x = tensors[node.input[0]]
+        if math.prod(x.shape[2:]) == 1:
+            epsilon = next((each.f for each in node.attribute if each.name == "epsilon"), _DEFAULT_EPSILON)
+            scale += float(np.abs(x).max(initial=0)) / math.sqrt(epsilon)
+    return scale
 
 
 def _was_rounded(noisy: _NoisyTensor, tensors: Tensors, precision: str | None) -> Array | bool:
