@@ -9,7 +9,9 @@ import ultra_infer as ui
 from support.witnesses import witness_from
 from ultra_infer.deploy.description import describe
 from ultra_infer.deploy.resolving import resolve
-from ultra_infer_ort import engine
+from ultra_infer.runtime.defect_rules import apply_defect_rules
+from ultra_infer_ort import OrtBackend, engine
+from ultra_infer_ort.defects.passes import disabled_passes
 
 
 @pytest.mark.parametrize(
@@ -107,3 +109,11 @@ def test_a_pooling_that_could_have_no_rows_is_right_where_it_has_some(operator, 
     x = np.random.default_rng(0).random((1, 16, 7, 4), "float32")
     windows = np.lib.stride_tricks.sliding_window_view(x, (3, 2), (2, 3))[:, :, ::2]
     np.testing.assert_allclose(support.infer(text, "ort", {"x": x}, verify="off")[0], reduce(windows, (4, 5)), 1e-5)
+
+
+def test_a_transpose_is_found_behind_a_node_that_the_optimiser_moves_it_through():
+    text = """g (float16[a, e] v, float16[b, c, d] x) => (float16[?, ?, ?] y) {
+        t = Transpose<perm = [1, 2, 0]>(x)  m = Mul(five, t)  y = MatMul(v, m) }"""
+    graph = ui.Graph.load(witness_from(text, None, None, five=np.float16([5])).model)
+    repaired, _ = apply_defect_rules(graph, OrtBackend.defects)
+    assert disabled_passes(repaired) == ["MatmulTransposeFusion"]

@@ -17,6 +17,10 @@ _ARITHMETIC = ("Add", "Div", "Mul", "Pow")
 _ACTIVATION_STEPS = 4
 """No node of a spelt-out GELU is further than this from its Erf or Tanh."""
 
+_OPERATORS_THAT_STOP_A_TRANSPOSE = ("Conv", "Gemm", "MatMul", "Shape")
+_TRANSPOSE_STEPS = 4
+"""The optimiser moves a Transpose through most other operators. The rules look for one this far back."""
+
 _PAD_AXES = 3
 _RANGE_START, _RANGE_LIMIT, _RANGE_STEP = range(3)
 
@@ -27,18 +31,27 @@ def _may_multiply_by_a_vector(node: Node) -> bool:
 
 
 def _has_operand_with_moved_batch_axis(node: Node, is_cast: bool) -> bool:
-    """Return whether a MatMul reads a Transpose that moves the first axis, and its operands may differ in rank.
+    """Return whether a MatMul follows a Transpose that moves the first axis, and its operands may differ in rank.
 
     `is_cast` says that the engine will cast the operands. Otherwise only a Transpose behind a Cast counts.
     """
-    for index in (0, 1):
-        transpose = source(node, index, "Transpose")
-        if transpose is None or not (is_cast or node.producer(index) is not transpose):
+    if not _follows_moved_batch_axis(node, is_cast, _TRANSPOSE_STEPS):
+        return False
+    first, second = node.shape(0), node.shape(1)
+    return first is None or second is None or len(first) != len(second)
+
+
+def _follows_moved_batch_axis(node: Node, is_cast: bool, steps_left: int) -> bool:
+    for index in range(len(node.proto.input) if steps_left else 0):
+        producer = node.producer(index)
+        if producer is None or producer.op_type in _OPERATORS_THAT_STOP_A_TRANSPOSE:
             continue
-        permutation = transpose.attribute("perm", ())
-        if source(transpose, 0, "Transpose") or (len(permutation) > 2 and permutation[0] != 0):
-            first, second = node.shape(0), node.shape(1)
-            return first is None or second is None or len(first) != len(second)
+        if is_cast and producer.op_type == "Transpose":
+            permutation = producer.attribute("perm", ())
+            if source(producer, 0, "Transpose") or (len(permutation) > 2 and permutation[0] != 0):
+                return True
+        if _follows_moved_batch_axis(producer, is_cast or producer.op_type == "Cast", steps_left - 1):
+            return True
     return False
 
 
@@ -101,7 +114,7 @@ DEFECTS = (
     ui.Defect(
         "MatMul",
         "its optimiser crashes on a Transpose of the batch axis before a float16 product",
-        when=lambda node: _has_operand_with_moved_batch_axis(node, is_cast=True) and node.dtype() == "float16",
+        when=lambda node: node.dtype() == "float16" and _has_operand_with_moved_batch_axis(node, is_cast=True),
         repair=without_passes("MatmulTransposeFusion"),
         devices=("cpu",),
     ),
