@@ -82,13 +82,24 @@ def init_libnvinfer_plugins(logger, namespace: str):
     return True
 
 
+def _shape_tensors(model):
+    """The tensors whose values decide a shape: the sizes of a Reshape, the bounds of a Slice, and their sources."""
+    names = set()
+    for node in reversed(model.graph.node):
+        if node.op_type in ("Reshape", "Slice"):
+            names.update(node.input[1:])
+        if node.op_type != "Shape" and names.intersection(node.output):
+            names.update(node.input)
+    return names
+
+
 class ITensor:
     name = shape = is_shape_tensor = None
 
     def __init__(self, value, model):
         self.name = value.name
         self.shape = tuple(dim.dim_value or -1 for dim in value.type.tensor_type.shape.dim)
-        self.is_shape_tensor = any(n.op_type == "Reshape" and n.input[1] == value.name for n in model.graph.node)
+        self.is_shape_tensor = value.name in _shape_tensors(model)
         self._dtype = onnx.helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type)
 
 

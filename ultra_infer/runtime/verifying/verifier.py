@@ -217,7 +217,8 @@ class Verifier:
         self._close_hearing()
         old = self.loaded
         # `prepare` cannot have stored the programs of a repair that it did not see.
-        self.loaded = load_layout(graph, layout, replace(self._option, rebuild=True))
+        repaired = load_layout(graph, layout, replace(self._option, rebuild=True))
+        self.loaded = replace(repaired, memory_before=old.memory_before)
         if self._is_sole_user():
             old.handle.close()
         else:
