@@ -31,6 +31,8 @@ def test_requests_share_a_batch_and_a_bad_one_fails_alone(server):
         *good, bad = pool.map(ask, [0, 1, 2, 2, 1, 0, 1, 99])
     assert [reply.json()["outputs"][0]["data"][0] for reply in good] == [10, 20, 30, 30, 20, 10, 20]
     assert bad.status_code == 400
+    assert server.metric("verification", model="table", status="agreed") == server.metric("verification", model="table")
+    assert server.metric("verification", model="table") == 1
     assert server.metric("batch_size_sum", model="table") > server.metric("batch_size_count", model="table")
 
 
