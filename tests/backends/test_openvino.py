@@ -193,3 +193,11 @@ def test_a_subgraph_can_read_an_output_of_the_model():
 def test_the_maximum_of_no_int64_values_warns():
     with pytest.warns(ui.AccuracyWarning, match="empty input 'x'"):
         run("g (int64[n] x) => (int64[1] y) { y = ReduceMax(x) }", x=np.zeros(0, np.int64))
+
+
+def test_the_length_0_that_onnx_infers_for_a_dynamic_attention_is_not_believed():
+    text = """g (float[a, b, c] x, float[d, e, f] z) => (float[?, ?, ?] y) {
+        t = Attention<q_num_heads = 1, kv_num_heads = 1>(x, z, z)  y = Add(x, t)
+    }"""
+    inputs = {"x": np.ones((1, 1, 2), np.float32), "z": np.full((1, 3, 2), 4, np.float32)}
+    np.testing.assert_allclose(support.infer(text, "openvino", inputs, 23, verify="off")[0], [[[5, 5]]], rtol=1e-6)

@@ -22,6 +22,12 @@ _EMPTY_MEANS_NONE = {
 }
 """By operator, the inputs that list sizes or axes. The engine understands an empty list there, as in a reduction."""
 
+_CAN_MAKE_EMPTY = frozenset(
+    {"Compress", "Constant", "ConstantOfShape", "Expand", "Pad", "Range", "Resize", "Shape", "Slice", "Split"}
+    | {"Tile", "TopK"}
+)
+"""The operators whose result can be empty though no input is."""
+
 
 def _stored_empty_operands(node: Node) -> list[int]:
     """Return the positions of the inputs that are stored and empty, and that the engine would take for scalars."""
@@ -33,11 +39,22 @@ def _stored_empty_operands(node: Node) -> list[int]:
 
 
 def _is_always_empty(node: Node, position: int) -> bool:
-    return 0 in (node.shape(position) or ())
+    """Return whether an input has a length of 0 that goes back to a real cause.
+
+    An inferred 0 alone proves nothing: ONNX infers one for a dynamic Attention, and some exporters declare one for a
+    dynamic axis. The repairs here would then put zeros in place of real values.
+    """
+    if 0 not in (node.shape(position) or ()):
+        return False
+    while (producer := node.producer(position)) is not None:
+        empty_inputs = [index for index in range(len(producer.proto.input)) if 0 in (producer.shape(index) or ())]
+        if not empty_inputs:
+            return producer.op_type in _CAN_MAKE_EMPTY
+        node, position = producer, empty_inputs[0]
+    return True
 
 
 def _has_always_empty_result(node: Node) -> bool:
-    """Only an empty input is trusted as a cause, since some exporters declare a dynamic axis with the length 0."""
     if node.domain or len(node.proto.output) != 1 or node.op_type in ("Constant", "ConstantOfShape"):
         return False
     has_empty_input = any(_is_always_empty(node, position) for position in range(len(node.proto.input)))
@@ -50,7 +67,7 @@ def _joins_tensors_that_are_empty_across(node: Node) -> bool:
         shape = list(node.shape(position) or ())
         if shape:
             del shape[node.attribute("axis")]
-        if 0 in shape:
+        if 0 in shape and _is_always_empty(node, position):
             return True
     return False
 
@@ -63,8 +80,11 @@ def _summed_axes(node: Node) -> tuple[int, int]:
 
 
 def _sums_over_empty_axis(node: Node) -> bool:
-    shapes = node.shape(0), node.shape(1)
-    return any(shape and shape[axis] == 0 for shape, axis in zip(shapes, _summed_axes(node), strict=True))
+    for position, axis in enumerate(_summed_axes(node)):
+        shape = node.shape(position)
+        if shape and shape[axis] == 0 and _is_always_empty(node, position):
+            return True
+    return False
 
 
 def _zeros(new: Writer, shape: str | Sequence[int], dtype: str | None) -> str:
@@ -181,8 +201,10 @@ def slice_nothing(node: Node) -> NewNodes:
 
 
 def _broadcasts_an_empty_operand(node: Node) -> bool:
-    shapes = [node.shape(position) for position in range(len(node.proto.input))]
-    return any(0 in (shape or ()) for shape in shapes) and None not in shapes and node.output_dtype() is not None
+    positions = range(len(node.proto.input))
+    if not any(_is_always_empty(node, position) for position in positions):
+        return False
+    return all(node.shape(position) is not None for position in positions) and node.output_dtype() is not None
 
 
 def broadcast_nothing(node: Node) -> NewNodes:
@@ -198,6 +220,15 @@ def broadcast_nothing(node: Node) -> NewNodes:
             lengths = new.op("Concat", [1] * (max(ranks) - rank), lengths, axis=0)
         shape = new.op("Where", new.op("Equal", lengths, 1), shape, lengths)
     return new.giving(_zeros(new, shape, node.output_dtype()))
+
+
+def give_sums_of_nothing(node: Node) -> NewNodes:
+    """Repair an Einsum that has an empty operand, if the shape of its result is static. All of that is zero."""
+    shape = output_shape(node)
+    if shape is None or -1 in shape:
+        return None
+    new = Writer(node)
+    return new.giving(_zeros(new, shape, node.dtype()))
 
 
 RULES = (
@@ -248,5 +279,17 @@ RULES = (
     ),
     ui.Defect(
         "Compress", "it crashes on a stored condition that selects nothing", when=_selects_nothing, repair=slice_nothing
+    ),
+    ui.Defect(
+        "Einsum",
+        "it fails or crashes on an operand that is always empty",
+        when=lambda node: any(_is_always_empty(node, position) for position in range(len(node.proto.input))),
+        repair=give_sums_of_nothing,
+    ),
+    ui.Defect(
+        "ReduceMax ReduceMin",
+        "it gives the limit of int32 as the extreme of no wider integers",
+        when=lambda node: node.dtype() in ("int64", "uint32", "uint64") and _is_always_empty(node, 0),
+        warn=True,
     ),
 )

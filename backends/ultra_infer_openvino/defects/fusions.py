@@ -14,6 +14,8 @@ from ultra_infer_openvino.defects.neighbours import (
 )
 from ultra_infer_openvino.defects.writer import NewNodes, Writer, keep_apart, keep_apart_from_input
 
+_GEMM_BIAS = 2
+
 _ARITHMETIC = ("Add", "Clip", "Div", "Log", "Max", "Mul", "Pow", "Reciprocal", "Sqrt", "Sub")
 _ELEMENTWISE = (*_ARITHMETIC, "Abs", "Min", "Neg", "Relu", "Round", "Sigmoid", "Tanh")
 
@@ -129,6 +131,36 @@ def _follows_a_cast_to_integers(node: Node) -> bool:
     return producer_type(node) in ("Cast", "CastLike") and "int" in (node.dtype() or "")
 
 
+def _has_dynamic_columns(node: Node) -> bool:
+    """Return whether the second operand of a matrix product leaves the number of the result's columns open."""
+    if node.stored_type(1) or node.dtype() not in FLOATS:
+        return False
+    shape = node.shape(1) or ()
+    return len(shape) > 1 and shape[0 if node.attribute("transB", 0) else -1] < 0
+
+
+def _reads_a_stored_row(node: Node) -> bool:
+    stored = [position for position in range(len(node.proto.input)) if node.stored_type(position)]
+    return any((node.shape(position) or (1,))[-1] > 1 for position in stored)
+
+
+def _applies_a_row_to_dynamic_columns(node: Node) -> bool:
+    if not _has_dynamic_columns(node):
+        return False
+    has_row_bias = bool(node.stored_type(_GEMM_BIAS)) and (node.shape(_GEMM_BIAS) or (1,))[-1] > 1
+    readers = [reader for reader in reaches(node, _ELEMENTWISE) if reader.op_type in (*_ELEMENTWISE, "PRelu")]
+    return has_row_bias or any(_reads_a_stored_row(reader) for reader in readers)
+
+
+def keep_product_apart(node: Node) -> NewNodes:
+    """Repair MatMul or Gemm, with a barrier right after the product, and so before any bias."""
+    new = Writer(node)
+    product = new.barrier(*new.again(node.proto.input[:_GEMM_BIAS]))
+    if bias := node.input(_GEMM_BIAS):
+        product = new.op("Add", product, new.op("Mul", bias, new.number(node.attribute("beta"))))
+    return new.giving(product)
+
+
 RULES = (
     ui.Defect(
         "ReduceMean ReduceSum ReduceMax ReduceL2",
@@ -195,5 +227,11 @@ RULES = (
         "it drops the Cast before it, which may turn a value into zero",
         when=_follows_a_cast_to_integers,
         repair=keep_apart_from_input,
+    ),
+    ui.Defect(
+        "Gemm MatMul",
+        "it fuses a row of stored values into a product with dynamic columns, and then leaves it out",
+        when=_applies_a_row_to_dynamic_columns,
+        repair=keep_product_apart,
     ),
 )

@@ -101,9 +101,12 @@ def _follows_dequantising(node: Node) -> bool:
     return dequantise is not None and dequantise.op_type == "DequantizeLinear" and not dequantise.stored_type(0)
 
 
-def _averages_padding_of_quantised_values(node: Node) -> bool:
-    is_padded = any(node.attribute("pads", ())) or node.attribute("auto_pad").startswith("SAME")
-    return bool(node.attribute("count_include_pad")) and is_padded and _follows_dequantising(node)
+def _reads_values_with_a_zero_point(node: Node) -> bool:
+    dequantise = node.producer(0)
+    if dequantise is None or not _follows_dequantising(node) or not dequantise.input(_ZERO_POINT):
+        return False
+    zero_point = dequantise.constant(_ZERO_POINT)
+    return zero_point is None or bool(zero_point.any())
 
 
 def _clips_away_from_zero_before_quantising(node: Node) -> bool:
@@ -149,8 +152,8 @@ RULES = (
     ),
     ui.Defect(
         "AveragePool",
-        "it pads quantised values with the integer 0, and not with the zero point",
-        when=_averages_padding_of_quantised_values,
+        "it can lose the zero point when it averages quantised values",
+        when=_reads_values_with_a_zero_point,
         repair=keep_apart_from_input,
     ),
     ui.Defect(

@@ -90,6 +90,14 @@ WITNESSES = {
     "it gives equal values": "top_k_same_values",
     "it drops a box": "nonmaxsuppression_iou_threshold_boundary",
     # Empty tensors
+    "it gives the limit of int32": case("(int64[0] x) => (int64[1] y)", "y = ReduceMin(x)", i64([]), i64([2**63 - 1])),
+    "it fails or crashes on an operand": case(
+        "(float[3, 0] x, float[0, 3] z) => (float[3, 1] y)",
+        'y = Einsum<equation = "ij,jk,kl->il">(x, z, w)',
+        {"x": np.zeros((3, 0), f32), "z": np.zeros((0, 3), f32)},
+        np.zeros((3, 1), f32),
+        w=np.ones((3, 1), f32),
+    ),
     "it can broadcast a length": case(
         "(float[0, n, m] x) => (float[0, ?, ?] y)",
         "s = Shape(x)  g = ConstantOfShape(s)  y = Max(e, g)",
@@ -348,6 +356,22 @@ WITNESSES = {
         f32([1]),
     ),
     # Fusions
+    "it fuses a row": [
+        case(
+            "(float[a, b] x, float[c, d] z) => (float[?, ?] y)",
+            "y = Gemm(x, z, k)",
+            {"x": ROWS, "z": ROWS},
+            ROWS @ ROWS + f32([1, 2]),
+            k=f32([1, 2]),
+        ),
+        case(
+            "(float[a, b] x, float[c, d] z) => (float[?, ?] y)",
+            "m = MatMul(x, z)  y = Mul(m, k)",
+            {"x": ROWS, "z": ROWS},
+            ROWS @ ROWS * f32([3, 2]),
+            k=f32([3, 2]),
+        ),
+    ],
     "in a fused kernel it overwrites": [
         case(
             "(float[2] x) => (float[2] y)",
@@ -391,7 +415,7 @@ WITNESSES = {
         low=f32(0),
         high=f32(1.04),
     ),
-    "it pads quantised values": case(
+    "it can lose the zero point": case(
         "(float[1, 1, 1] x) => (float[1, 1, 1] y)",
         "q = QuantizeLinear(x, s, z)  d = DequantizeLinear(q, s, z)  "
         "y = AveragePool<kernel_shape = [3], pads = [1, 1], count_include_pad = 1>(d)",
