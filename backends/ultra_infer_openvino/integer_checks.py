@@ -56,7 +56,7 @@ class IntegerCheck:
             largest = int(np.abs(array.astype(np.int64)).sum())
         largest_result = largest * (self.addition_count + 1)
         if self.reaches_float32 and largest_result >= EXACT_IN_FLOAT32:
-            self._warn("it divides and reduces integers as float32, which is exact only up to 2**24")
+            self._warn("it computes some operators on integers as float32, which is exact only up to 2**24")
         elif self.is_narrowed and largest_result > _INT32.max:
             self._warn("it adds integers in 32 bits, and the sum may not fit")
         elif self.is_narrowed and self.reaches_an_extreme and not array.size:

@@ -28,7 +28,21 @@ ADDITIONS = ("Add", "Sub", "Sum")
 ACCUMULATIONS = ("CumSum", "ReduceL1", "ReduceMean", "ReduceSum")
 MULTIPLICATIONS = ("Mul", "Pow", "MatMul", "Gemm", "Einsum", "ReduceProd", "ReduceSumSquare", "ReduceL2")
 COMPUTED_IN_FLOAT32 = frozenset(
-    {*ACCUMULATIONS, *MULTIPLICATIONS, "Div", "Mod", "ReduceMax", "ReduceMin", "Relu", "Clip", "Range"} - {"Mul"}
+    {
+        *ACCUMULATIONS,
+        *MULTIPLICATIONS,
+        "Div",
+        "Mod",
+        "ReduceMax",
+        "ReduceMin",
+        "Relu",
+        "Clip",
+        "Range",
+        "ReverseSequence",
+        "PRelu",
+        "Resize",
+    }
+    - {"Mul"}
 )
 """The operators that the engine computes through float32, even on integers."""
 

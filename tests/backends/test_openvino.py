@@ -201,3 +201,29 @@ def test_the_length_0_that_onnx_infers_for_a_dynamic_attention_is_not_believed()
     }"""
     inputs = {"x": np.ones((1, 1, 2), np.float32), "z": np.full((1, 3, 2), 4, np.float32)}
     np.testing.assert_allclose(support.infer(text, "openvino", inputs, 23, verify="off")[0], [[[5, 5]]], rtol=1e-6)
+
+
+@pytest.mark.parametrize("body", ["y = Cast<to = 1>(x)", "t = Dropout(x)  c = CastLike(t, x)  y = Sum(c)"])
+def test_a_model_that_changes_nothing_leaves_the_inputs_of_earlier_calls_alone(body):
+    model = support.model(f"g (float[n] x) => (float[?] y) {{ {body} }}").SerializeToString()
+    inputs = [np.full(length, length, np.float32) for length in (6, 2, 4, 1)]
+    with ui.Runtime(ui.RuntimeOption(model, backend="openvino", verify="off")) as runtime:
+        outputs = [runtime.infer({"x": x})[0] for x in inputs]
+    expected = [[length] * length for length in (6, 2, 4, 1)]
+    assert [x.tolist() for x in inputs] == expected
+    assert [y.tolist() for y in outputs] == expected
+
+
+@pytest.mark.parametrize(
+    "body", ["y = PRelu(x, x)", "k = Constant<value_ints = [1]>()  y = ReverseSequence(x, k)"], ids=["PRelu", "reverse"]
+)
+def test_a_large_integer_warns_where_it_is_moved_as_a_float(body):
+    with pytest.warns(ui.AccuracyWarning, match="large values of 'x'"):
+        run(f"g (int32[1, 1] x) => (int32[1, 1] y) {{ {body} }}", x=np.int32([[2**24 + 1]]))
+
+
+def test_the_indices_of_a_pool_never_point_at_its_padding():
+    text = """g (int8[a, b, c] x) => (int64[?, ?, ?] y) {
+        m, y = MaxPool<auto_pad = "SAME_UPPER", kernel_shape = [3]>(x)
+    }"""
+    assert run(text, x=np.int8([[[5], [-128]]])).tolist() == [[[0], [1]]]

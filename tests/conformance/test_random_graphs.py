@@ -132,6 +132,16 @@ def test_the_command_finds_a_planted_fault_and_saves_its_one_node(install, tmp_p
         np.testing.assert_array_equal(y, np.maximum(x, 0))
 
 
+def test_writing_to_the_callers_input_is_a_crash(monkeypatch):
+    def infer_in_place(runtime, feed):
+        return [np.negative(feed["x"], out=feed["x"])]
+
+    monkeypatch.setattr(ui.Runtime, "infer", infer_in_place)
+    case = case_of("(float[2] x) => (float[2] y) { y = Neg(x) }", x=f32([1, 2]))
+    run = run_here(case, ui.RuntimeOption(backend="reference", verify="off"))
+    assert (run.status, run.detail) == ("crashed", "it wrote to the caller's array for the input 'x'")
+
+
 def test_a_crash_is_shrunk_and_the_other_graphs_still_run(install, tmp_path):
     seed = next(seed for seed in range(5000) if generator.make_case(seed, 0).operators()[1:] == ["Tile"])
     crash, *others = run_random(ui.RuntimeOption(backend=install("CrashesOnTile")), 5, seed, folder=tmp_path)
@@ -172,6 +182,8 @@ def test_the_majority_decides(judges, outcome):
         ("s = ReduceSum(x) a = Abs(s) l = Log(a) y = Add(l, x)", [-0.9999999, 1], [-np.inf, -np.inf], "right"),
         ("y = Reciprocal(x)", [1e-9, 1], [np.inf, 1], "wrong"),
         ("y = Neg(x)", [np.nan, 1], [0, -1], "wrong"),
+        ("e = Exp(x) y = Div(e, e)", [-200, 1], [1, 1], "undecided"),
+        ("e = Exp(x) y = Div(e, e)", [-20, 1], [2, 1], "wrong"),
         ("y = Relu(x)", [np.nan, 1], [5, 1], "undecided"),
         ("i = Cast<to=6>(x) y = Cast<to=1>(i)", [1e20, 1], [5, 1], "undecided"),
     ],

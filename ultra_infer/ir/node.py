@@ -146,6 +146,11 @@ class Node:
         name = self.input(index)
         return self._scope.producer(name) if name else None
 
+    def readers(self, index: int) -> "list[tuple[Node, int]]":
+        """Return all nodes that read an input, this one included, each with the position at which it reads it."""
+        name = self.input(index)
+        return self._scope.consumers(name) if name else []
+
     def consumers(self, index: int = 0) -> "list[tuple[Node, int]]":
         """Return the nodes that read an output, each with the position at which it reads it."""
         name = self.output(index)

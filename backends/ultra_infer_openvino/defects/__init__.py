@@ -23,6 +23,7 @@ from ultra_infer_openvino.defects import (
     recurrent,
     reductions,
     resizing,
+    shared_weights,
     signals,
 )
 
@@ -50,5 +51,6 @@ DEFECTS = (
     *indexing.RULES,
     *ordering.RULES,
     *signals.RULES,
+    *shared_weights.RULES,
     *fusions.RULES,
 )

@@ -5,14 +5,18 @@ import numpy as np
 
 import ultra_infer as ui
 from ultra_infer.graph import Node, Replacement, expand
-from ultra_infer_openvino.defects.neighbours import (
-    reads_floats,
-)
+from ultra_infer_openvino.defects.neighbours import FLOATS, MOVERS, reaches, reads_floats
 from ultra_infer_openvino.defects.writer import NewNodes, Writer, keep_apart_from_input
 from ultra_infer_openvino.integers import NARROWED_DTYPES, computes_on_data
 
 _HIGH_BYTE_TYPES = {"int16": np.int8, "uint16": np.uint8}
 """For each 16-bit integer, the type of its upper half."""
+
+_COMPUTED_TYPES = ("bool", "float32", "int8", "int32", "uint8")
+"""The types that the engine takes in as they are. It converts the others, into memory of its own."""
+
+_MAY_CHANGE_NOTHING = MOVERS | {"Add", "Cast", "CastLike", "Div", "Mul", "Pow", "Sub", "Sum"}
+"""The operators that the optimiser removes if their other operands make them idle, as in a product with 1."""
 
 
 def _reads_or_writes_float64(node: Node) -> bool:
@@ -79,6 +83,38 @@ def _casts_a_later_output_to_bool(node: Node) -> bool:
     return is_later_output and node.output_dtype() == "bool" and node.dtype() != "bool"
 
 
+def compare_with_zero(node: Node) -> NewNodes:
+    """Repair a Cast of floats to bool. NaN does not equal zero, and so is true."""
+    new = Writer(node)
+    return new.giving(new.op("Not", new.op("Equal", node.input(0), new.number(0))))
+
+
+def _may_pass_a_dynamic_input_out(node: Node) -> bool:
+    """Return whether the optimiser may leave nothing but this Cast between an input and an output of the model."""
+    reaches_a_result = node.is_result() or any(
+        reader.op_type in _MAY_CHANGE_NOTHING and reader.is_result() for reader in reaches(node, _MAY_CHANGE_NOTHING)
+    )
+    if not reaches_a_result or node.dtype() not in _COMPUTED_TYPES:
+        return False
+    return min(node.shape() or [-1]) < 0 and node.shape() != () and _may_be_an_input(node)
+
+
+def _may_be_an_input(node: Node) -> bool:
+    """Return whether only nodes that may change nothing lie between an input of the model and this node."""
+    pending = [node]
+    visited = {node}
+    while pending:
+        current = pending.pop()
+        for position, name in enumerate(current.proto.input):
+            producer = current.producer(position)
+            if producer is None and name and not current.stored_type(position):
+                return True
+            if producer is not None and producer.op_type in _MAY_CHANGE_NOTHING and producer not in visited:
+                visited.add(producer)
+                pending.append(producer)
+    return False
+
+
 RULES = (
     ui.Defect(
         "*",
@@ -121,6 +157,18 @@ RULES = (
         "Cast CastLike",
         "it casts the first output of a node to bool, whichever one was meant",
         when=_casts_a_later_output_to_bool,
+        repair=keep_apart_from_input,
+    ),
+    ui.Defect(
+        "Cast CastLike",
+        "it casts NaN to false",
+        when=lambda node: node.output_dtype() == "bool" and node.dtype() in FLOATS,
+        repair=compare_with_zero,
+    ),
+    ui.Defect(
+        "Cast CastLike",
+        "where it drops the only node between an input and an output, it writes to an earlier call's input",
+        when=_may_pass_a_dynamic_input_out,
         repair=keep_apart_from_input,
     ),
 )

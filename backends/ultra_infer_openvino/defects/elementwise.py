@@ -7,9 +7,7 @@ import numpy as np
 
 import ultra_infer as ui
 from ultra_infer.graph import Node, Replacement
-from ultra_infer_openvino.defects.neighbours import (
-    reads_floats,
-)
+from ultra_infer_openvino.defects.neighbours import reads_floats
 from ultra_infer_openvino.defects.writer import NewNodes, Writer
 
 

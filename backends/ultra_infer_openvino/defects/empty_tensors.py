@@ -6,10 +6,8 @@ import numpy as np
 import onnx
 
 import ultra_infer as ui
-from ultra_infer.graph import Node
-from ultra_infer_openvino.defects.neighbours import (
-    output_shape,
-)
+from ultra_infer.graph import Node, subgraphs
+from ultra_infer_openvino.defects.neighbours import output_shape
 from ultra_infer_openvino.defects.writer import NewNodes, Writer
 
 _EMPTY_MEANS_NONE = {
@@ -49,9 +47,17 @@ def _is_always_empty(node: Node, position: int) -> bool:
     while (producer := node.producer(position)) is not None:
         empty_inputs = [index for index in range(len(producer.proto.input)) if 0 in (producer.shape(index) or ())]
         if not empty_inputs:
-            return producer.op_type in _CAN_MAKE_EMPTY
+            return producer.op_type in _CAN_MAKE_EMPTY or _has_a_body_that_reads_nothing(producer)
         node, position = producer, empty_inputs[0]
     return True
+
+
+def _has_a_body_that_reads_nothing(node: Node) -> bool:
+    """Return whether a node in one of this one's subgraphs reads an empty tensor from outside."""
+    names = {name for body in subgraphs(node.proto) for inner in body.node for name in inner.input}
+    known_types = filter(None, map(node.type_of, names))
+    lengths = (length for known_type in known_types for length in known_type.tensor_type.shape.dim)
+    return any(length.HasField("dim_value") and length.dim_value == 0 for length in lengths)
 
 
 def _has_always_empty_result(node: Node) -> bool:
@@ -173,10 +179,12 @@ def _listed_axes(node: Node) -> list[int]:
 
 
 def reshape_nothing(node: Node) -> NewNodes:
-    """Repair a Squeeze or an Unsqueeze of an empty tensor, by working out the shape of its result."""
+    """Repair a Squeeze, Unsqueeze or Transpose of an empty tensor, by working out the shape of its result."""
     new = Writer(node)
     rank, listed = len(node.shape() or ()), _listed_axes(node)
-    if node.op_type == "Squeeze":
+    if node.op_type == "Transpose":
+        sources = node.attribute("perm", list(reversed(range(rank))))
+    elif node.op_type == "Squeeze":
         sources = [axis for axis in range(rank) if axis not in listed and axis - rank not in listed]
     else:
         sources = list(range(rank))
@@ -272,9 +280,9 @@ RULES = (
         repair=flatten_by_lengths,
     ),
     ui.Defect(
-        "Squeeze Unsqueeze",
+        "Squeeze Transpose Unsqueeze",
         "it loses a dynamic length of a tensor that is always empty",
-        when=lambda node: _is_always_empty(node, 0) and _listed_axes(node),
+        when=lambda node: _is_always_empty(node, 0) and (node.op_type == "Transpose" or _listed_axes(node)),
         repair=reshape_nothing,
     ),
     ui.Defect(

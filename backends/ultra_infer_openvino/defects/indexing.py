@@ -4,9 +4,7 @@ import numpy as np
 
 import ultra_infer as ui
 from ultra_infer.graph import Node
-from ultra_infer_openvino.defects.neighbours import (
-    depends_on_the_call,
-)
+from ultra_infer_openvino.defects.neighbours import depends_on_the_call
 from ultra_infer_openvino.defects.writer import NewNodes, Writer
 
 _AXES, _STEPS = 3, 4

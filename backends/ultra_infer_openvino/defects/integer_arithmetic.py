@@ -114,6 +114,12 @@ RULES = (
         repair=zero_after_long_shift,
     ),
     ui.Defect(
+        "BitShift",
+        "it shifts bytes to the right by a division that rounds",
+        when=lambda node: node.attribute("direction") == "RIGHT" and node.dtype() == "uint8",
+        repair=computing_in(uint8="uint32"),
+    ),
+    ui.Defect(
         "BitwiseNot Cast",
         "it computes wide unsigned integers as int32, and this one can look negative",
         when=_may_set_top_bit_for_a_reader,

@@ -2,9 +2,7 @@
 
 import ultra_infer as ui
 from ultra_infer.graph import Node, Replacement, expand
-from ultra_infer_openvino.defects.neighbours import (
-    depends_on_the_call,
-)
+from ultra_infer_openvino.defects.neighbours import depends_on_the_call
 from ultra_infer_openvino.defects.writer import NewNodes, Writer
 
 

@@ -1,6 +1,6 @@
 """This module answers the questions that several families of rules ask about a node and the nodes around it."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 
 from ultra_infer.graph import Node
 
@@ -11,6 +11,12 @@ MOVERS = frozenset(
     | {"Pad", "Reshape", "Slice", "SpaceToDepth", "Split", "Squeeze", "Tile", "Transpose", "Unsqueeze", "Where"}
 )
 """The operators that select or rearrange values, and compute no new ones."""
+
+_POST_OPERATIONS = frozenset(
+    {"Abs", "Add", "BatchNormalization", "Cast", "Clip", "DequantizeLinear", "Div", "Dropout", "Elu", "Gelu"}
+    | {"HardSigmoid", "HardSwish", "Identity", "LeakyRelu", "Mish", "Mul", "Neg", "Pow", "PRelu", "QuantizeLinear"}
+    | {"Relu", "Round", "Sigmoid", "Softplus", "Sqrt", "Sub", "Sum", "Swish", "Tanh"}
+)
 
 
 def reads_floats(node: Node) -> bool:
@@ -45,6 +51,19 @@ def reaches(node: Node, through: Collection[str]) -> list[Node]:
             found.update(dict.fromkeys(readers))
             pending += readers
     return list(found)
+
+
+def post_operations(node: Node) -> Iterator[Node]:
+    """Yield the row of elementwise nodes after this one that the engine may run inside this one's kernel.
+
+    Each is the only reader of the one before it, and has no other input that depends on the call.
+    """
+    while len(readers := node.consumers()) == 1:
+        node, position = readers[0]
+        others = [other for other in range(len(node.proto.input)) if other != position]
+        if node.op_type not in _POST_OPERATIONS or any(depends_on_the_call(node, other) for other in others):
+            return
+        yield node
 
 
 def comes_from(node: Node, sources: Collection[str], through: Collection[str]) -> bool:

@@ -4,7 +4,8 @@ import numpy as np
 
 import ultra_infer as ui
 from ultra_infer.graph import Node, expand
-from ultra_infer_openvino.defects.writer import NewNodes, Writer
+from ultra_infer_openvino.defects.neighbours import depends_on_the_call
+from ultra_infer_openvino.defects.writer import NewNodes, Writer, keep_apart
 
 _CHANNEL_AXIS = 1
 
@@ -41,6 +42,16 @@ def sum_squares_of_channels(node: Node) -> NewNodes:
     return new.giving(new.op("Div", values, new.op("Pow", base, new.number(node.attribute("beta")))))
 
 
+def _meets_a_smaller_computed_operand(node: Node) -> bool:
+    return any(
+        position == 0
+        and reader.op_type in ("Add", "Div", "Max", "Min", "Mul", "Pow", "PRelu", "Sub", "Sum")
+        and depends_on_the_call(reader, 1)
+        and reader.shape(1) != reader.shape(0)
+        for reader, position in node.consumers()
+    )
+
+
 RULES = (
     ui.Defect(
         "LpNormalization", "it adds an epsilon to the norm, which shrinks small vectors", repair=divide_by_plain_norm
@@ -56,5 +67,11 @@ RULES = (
         "it keeps the constants of the operator's earlier version",
         when=lambda node: node.schema is not None and node.schema.since_version >= 29,
         repair=expand,
+    ),
+    ui.Defect(
+        "GroupNormalization",
+        "it crashes on fusing a normalisation with an operand that is broadcast and not stored",
+        when=_meets_a_smaller_computed_operand,
+        repair=keep_apart,
     ),
 )

@@ -55,7 +55,7 @@ RULES = (
     ui.Defect(
         "Unique",
         "it misorders slices of bytes along an axis",
-        when=lambda node: node.attribute("axis") is not None and node.dtype() == "uint8",
-        repair=computing_in(uint8="float32"),
+        when=lambda node: node.attribute("axis") is not None and node.dtype() in ("int8", "uint8"),
+        repair=computing_in(int8="float32", uint8="float32"),
     ),
 )

@@ -6,9 +6,7 @@ import numpy as np
 
 import ultra_infer as ui
 from ultra_infer.graph import Node
-from ultra_infer_openvino.defects.neighbours import (
-    FLOATS,
-)
+from ultra_infer_openvino.defects.neighbours import FLOATS
 from ultra_infer_openvino.defects.writer import NewNodes, Writer
 
 _INDICES = 1
@@ -76,7 +74,9 @@ def pad_before_pooling(node: Node) -> NewNodes:
         maxima, *indices = pool(new.barrier(new.pad_image(values, before, all_after, new.number(lowest))))
         if not node.output(_INDICES):
             return new.giving(maxima)
-        padded_indices = new.pad_image(_write_element_indices(new), before, all_after, np.array(0, np.int64))
+        # Padding wins only a tie at the lowest value, and then stands for the element that is nearest to it.
+        pads = new.op("Concat", [0, 0], before, [0, 0], all_after, axis=0)
+        padded_indices = new.op("Pad", _write_element_indices(new), pads, mode="edge")
         return new.giving(maxima, new.op("Gather", new.op("Reshape", padded_indices, [-1]), indices[0]))
 
     zero = new.number(0)

@@ -4,10 +4,7 @@ import numpy as np
 
 import ultra_infer as ui
 from ultra_infer.graph import SATURATION, Node, Replacement
-from ultra_infer_openvino.defects.neighbours import (
-    producer_type,
-    reaches,
-)
+from ultra_infer_openvino.defects.neighbours import depends_on_the_call, producer_type, reaches
 from ultra_infer_openvino.defects.writer import NewNodes, Writer, keep_apart, keep_apart_from_input
 
 _ZERO_POINT = 2
@@ -77,22 +74,40 @@ def _scales_the_summed_axis(node: Node) -> bool:
     return False
 
 
-def _has_several_scales_and_dynamic_shape(node: Node) -> bool:
-    shape, scale_shape = node.shape(0), node.shape(1)
-    if not shape or scale_shape in (None, (), (1,)) or node.attribute("block_size", 0):
+def _has_steps_of_one_in_16_bits(node: Node) -> bool:
+    scale, zero_point = node.constant(1), node.constant(_ZERO_POINT)
+    if scale is None or (scale != 1).any() or node.output_dtype() not in ("int16", "uint16"):
         return False
-    is_integer = "int" in (node.output_dtype() or "")
-    return is_integer and min(shape) < 0
+    return not node.input(_ZERO_POINT) or (zero_point is not None and not zero_point.any())
+
+
+def round_and_saturate(node: Node) -> NewNodes:
+    """Repair a QuantizeLinear whose scale is 1, and whose zero point is 0, by writing it out."""
+    new = Writer(node)
+    limits = np.iinfo(str(node.output_dtype()))
+    rounded = new.op("Round", new.cast(node.input(0), np.float32))
+    return new.giving(new.cast(new.op("Clip", rounded, float(limits.min), float(limits.max)), limits.dtype))
+
+
+def _has_scales_off_a_static_channel_axis(node: Node) -> bool:
+    if node.shape(1) in (None, (), (1,)) or node.attribute("block_size", 0):
+        return False
+    if "int" not in (node.output_dtype() or "") or not depends_on_the_call(node, 0):
+        return False
+    shape = node.shape(0)
+    return not shape or min(shape) < 0 or node.attribute("axis", 1) % len(shape) != 1
 
 
 def quantise_whole_steps(node: Node) -> NewNodes:
     """Repair a QuantizeLinear that has a scale for each channel, by leaving it only the saturation to do."""
     new = Writer(node)
-    rank, axis = len(node.shape() or ()), node.attribute("axis", 1)
     values, scale = (new.cast(name, np.float32) for name in node.proto.input[:_ZERO_POINT])
-    steps = new.op("Round", new.divide(values, new.along(scale, axis, rank)))
+    # The rank need not be known here, since the engine works it out when it compiles.
+    ones = new.op("Expand", 1, new.op("Shape", new.op("Shape", values)))
+    channel_shape = new.op("ScatterElements", ones, [node.attribute("axis", 1)], [-1])
+    steps = new.op("Round", new.divide(new.barrier(values), new.op("Reshape", scale, channel_shape)))
     if zero_point := node.input(_ZERO_POINT):
-        steps = new.op("Add", steps, new.along(new.cast(zero_point, np.float32), axis, rank))
+        steps = new.op("Add", steps, new.op("Reshape", new.cast(zero_point, np.float32), channel_shape))
     return new.giving(*new.again([steps, 1.0, np.zeros((), node.output_dtype())], axis=None))
 
 
@@ -120,8 +135,14 @@ RULES = (
     SATURATION,
     ui.Defect(
         "QuantizeLinear",
-        "it applies the scales to the wrong axis if the shape is dynamic",
-        when=_has_several_scales_and_dynamic_shape,
+        "it takes quantising to 16 bits in steps of 1 for a Cast, which neither rounds nor saturates",
+        when=_has_steps_of_one_in_16_bits,
+        repair=round_and_saturate,
+    ),
+    ui.Defect(
+        "QuantizeLinear",
+        "it applies the scales to the wrong axis, unless they are for the channels of a static shape",
+        when=_has_scales_off_a_static_channel_axis,
         repair=quantise_whole_steps,
     ),
     ui.Defect(

@@ -6,6 +6,7 @@ import numpy as np
 
 import ultra_infer as ui
 from ultra_infer.graph import Node
+from ultra_infer_openvino.defects.neighbours import depends_on_the_call
 from ultra_infer_openvino.defects.writer import NewNodes, Writer
 
 # The positions of their inputs.
@@ -57,6 +58,16 @@ def _has_other_activations(node: Node) -> bool:
     count = len(_DEFAULT_ACTIVATIONS[node.op_type])
     differ = node.attribute("direction") == "bidirectional" and names[:count] != names[count:]
     return differ or not set(names) <= {"relu", "sigmoid", "tanh"}
+
+
+def _computes_on_state_of_a_loop(node: Node) -> bool:
+    """Return whether a node reads a final state, where the engine has no kernel for the cell and writes a loop."""
+    if node.attribute("direction") == "bidirectional" or not (node.consumers(1) or node.consumers(2)):
+        return False
+    names = [name.capitalize() for name in node.attribute("activations", _DEFAULT_ACTIVATIONS[node.op_type])]
+    has_unusual_gates = node.op_type != "RNN" and names != _DEFAULT_ACTIVATIONS[node.op_type]
+    has_given_weights = any(depends_on_the_call(node, position) for position in (_WEIGHTS, _RECURRENCE, _BIAS))
+    return has_unusual_gates or has_given_weights or node.attribute("clip") is not None
 
 
 def write_out_cells(node: Node) -> NewNodes:
@@ -227,6 +238,12 @@ RULES = (
         "LSTM",
         "it ignores peepholes and input_forget",
         when=lambda node: node.input(_PEEPHOLES) or node.attribute("input_forget", 0),
+        repair=write_out_cells,
+    ),
+    ui.Defect(
+        "RNN GRU LSTM",
+        "it misshapes what is computed from the final state of a cell for which it has no kernel",
+        when=_computes_on_state_of_a_loop,
         repair=write_out_cells,
     ),
 )

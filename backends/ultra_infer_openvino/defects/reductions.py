@@ -4,10 +4,8 @@ import numpy as np
 
 import ultra_infer as ui
 from ultra_infer.graph import Node, Replacement
-from ultra_infer_openvino.defects.neighbours import (
-    producer_type,
-)
-from ultra_infer_openvino.defects.writer import NewNodes, Writer, keep_apart_from_input
+from ultra_infer_openvino.defects.neighbours import depends_on_the_call, post_operations, producer_type
+from ultra_infer_openvino.defects.writer import NewNodes, Writer, keep_apart, keep_apart_from_input
 
 _REDUCTIONS = (
     "ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum ReduceSumSquare"
@@ -59,6 +57,20 @@ def _follows_new_axes_of_length_1(node: Node) -> bool:
     return before is not None and after is not None and after.count(1) >= len(after) - len(before) > 0
 
 
+def _is_scaled_by_channel_outside_an_image(node: Node) -> bool:
+    for operation in post_operations(node):
+        operand_shapes = [operation.shape(position) for position in range(len(operation.proto.input))]
+        is_stored = [not depends_on_the_call(operation, position) for position in range(len(operand_shapes))]
+        if any(stored and max(shape or [1]) > 1 for stored, shape in zip(is_stored, operand_shapes, strict=True)):
+            return len(node.shape() or ()) not in (4, 5)
+    return False
+
+
+def _has_integer_result_that_is_divided(node: Node) -> bool:
+    is_divided = any(operation.op_type == "Div" for operation in post_operations(node))
+    return is_divided and "int" in (node.output_dtype() or "")
+
+
 RULES = (
     ui.Defect(
         "ReduceMax ReduceMin",
@@ -77,5 +89,17 @@ RULES = (
         "it moves a reduction before a change of shape, and mixes up the axes",
         when=_follows_new_axes_of_length_1,
         repair=keep_apart_from_input,
+    ),
+    ui.Defect(
+        f"GlobalAveragePool GlobalLpPool GlobalMaxPool {_REDUCTIONS}",
+        "it fuses a value for each channel into a reduction, and finds the channels only in an image or a volume",
+        when=_is_scaled_by_channel_outside_an_image,
+        repair=keep_apart,
+    ),
+    ui.Defect(
+        f"{_REDUCTIONS} Size",
+        "it fuses the division of an integer into a reduction, and rounds the quotient",
+        when=_has_integer_result_that_is_divided,
+        repair=keep_apart,
     ),
 )

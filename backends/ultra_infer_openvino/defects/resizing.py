@@ -6,10 +6,7 @@ import numpy as np
 
 import ultra_infer as ui
 from ultra_infer.graph import Node
-from ultra_infer_openvino.defects.neighbours import (
-    FLOATS,
-    output_shape,
-)
+from ultra_infer_openvino.defects.neighbours import FLOATS, output_shape
 from ultra_infer_openvino.defects.writer import NewNodes, Writer
 
 # The positions of Resize's inputs, from version 11 on.
@@ -68,6 +65,13 @@ def _may_be_cubic_on_outer_axes(node: Node) -> bool:
     scales = dict(zip(_resized_axes(node), _known_scales(node), strict=False))
     outer_scales = [scale for axis, scale in scales.items() if axis < rank - 2]
     return rank not in (0, 2, 4) or any(scale not in (1, None) for scale in outer_scales)
+
+
+def _resizes_batch_or_channels(node: Node) -> bool:
+    if node.opset < 11 or len(node.shape() or ()) < 4:
+        return False
+    scales = dict(zip(_resized_axes(node), _known_scales(node), strict=False))
+    return any(scales.get(axis) not in (1, None) for axis in (0, 1))
 
 
 def state_adaptive_sampling(node: Node) -> NewNodes:
@@ -221,6 +225,12 @@ RULES = (
         "Resize",
         "its cubic mode leaves the result unwritten, except on the last two axes",
         when=_may_be_cubic_on_outer_axes,
+        repair=resize_axis_by_axis,
+    ),
+    ui.Defect(
+        "Resize",
+        "it fails or crashes on resizing the batch or the channels of an image",
+        when=_resizes_batch_or_channels,
         repair=resize_axis_by_axis,
     ),
     ui.Defect("RoiAlign", "its max mode interpolates first", when=lambda node: node.attribute("mode") == "max"),

@@ -73,9 +73,12 @@ class Writer(Replacement):
         quotient = self._new_nodes[-1].output[0] = self._unused_name(TRUE_DIVISION)
         return self.op("Identity", quotient)  # The marked name must survive `giving`.
 
-    def barrier(self, value: str) -> str:
-        """Add a node that changes nothing, but that the engine's optimiser neither removes nor sees through."""
-        return self.op("Or" if self.dtype == "bool" else "Max", value, value)
+    def barrier(self, value: str, dtype: str | None = None) -> str:
+        """Add a node that changes nothing, but that the engine's optimiser neither removes nor sees through.
+
+        `dtype` is the value's type, if it is not that of the node's first input.
+        """
+        return self.op("Or" if (dtype or self.dtype) == "bool" else "Max", value, value)
 
     def loop_body(self, write: Callable[..., Sequence[str]], state_types: Sequence[tuple[str, int]]) -> onnx.GraphProto:
         """Return the body for a Loop. `write` gets the names of its inputs, and returns its outputs.
@@ -102,7 +105,7 @@ def keep_apart(node: Node) -> NewNodes:
     """Repair a node that the optimiser wrongly merges with those that read it, by putting a barrier after it."""
     new = Writer(node)
     result, *other_results = new.again(node.proto.input)
-    return new.giving(new.barrier(result), *other_results)
+    return new.giving(new.barrier(result, node.output_dtype()), *other_results)
 
 
 def keep_apart_from_input(node: Node) -> NewNodes:

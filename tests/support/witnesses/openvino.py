@@ -11,7 +11,19 @@ f32, i32, i64 = np.float32, np.int32, np.int64
 
 # The engine has other kernels for each instruction set. These rules hold on every CPU, and are needed only on some.
 HAS_AVX512 = "avx512f" in Path("/proc/cpuinfo").read_text() if sys.platform == "linux" else False
-NOT_NEEDED_HERE = ("without AVX-512",) if HAS_AVX512 else ("it takes NaN",)
+SEEN_ONLY_WITH_AVX512 = ("it takes NaN",)
+SEEN_ONLY_WITHOUT_AVX512 = (
+    "without AVX-512",
+    "it casts NaN",
+    "it crashes on fusing a normalisation",
+    "it fails or crashes on resizing",
+    "it fuses a value for each channel",
+    "it fuses the division",
+    "it mixes up shared weights",
+    "it shifts bytes",
+)
+NEEDS_A_SECOND_CALL = ("where it drops the only node",)  # test_openvino.py makes that call.
+NOT_NEEDED_HERE = (*(SEEN_ONLY_WITHOUT_AVX512 if HAS_AVX512 else SEEN_ONLY_WITH_AVX512), *NEEDS_A_SECOND_CALL)
 
 
 def with_constant(operator, value, x, expected, kind="int64"):
@@ -30,6 +42,8 @@ def case(signature, body, inputs, expected, opset=18, **stored):
 
 NOTHING = np.zeros((0, 2), f32)
 ROWS = f32([[1, 1], [3, 3]])
+SQUARE = np.arange(36, dtype=f32).reshape(6, 6)
+SIGNALS = np.arange(60, dtype=f32).reshape(4, 3, 5)
 
 WITNESSES = {
     "it reads a stored empty": witness_from(
@@ -138,6 +152,24 @@ WITNESSES = {
         "(float x) => (float y)", "y = Expand(x, s)", np.array(2, f32), np.array(2, f32), s=i64([])
     ),
     # Numbers
+    "it casts NaN": case("(float[2] x) => (bool[2] y)", "y = Cast<to = 9>(x)", f32([np.nan, 0]), np.bool_([1, 0])),
+    "where it drops the only node": case("(float[n, m] x) => (float[?, ?] y)", "y = Cast<to = 1>(x)", ROWS, ROWS),
+    "it shifts bytes": case(
+        "(uint8[n, m] x) => (uint8[?, ?] y)",
+        'y = BitShift<direction = "RIGHT">(x, k)',
+        np.full((2, 20), 3, np.uint8),
+        np.uint8([[0] * 20, [1] * 20]),
+        k=np.uint8([[2], [1]]),
+    ),
+    "it takes quantising to 16 bits": case(
+        "(float[4] x) => (uint16[4] y)",
+        "y = QuantizeLinear(x, s, z)",
+        f32([0.7, -1.6, 1e6, 2.5]),
+        np.uint16([1, 0, 65535, 2]),
+        21,
+        s=f32(1),
+        z=np.uint16(0),
+    ),
     "it casts the first output": case(
         "(float[2] x) => (float[1] a, bool[1] y)",
         "a, b = Split<num_outputs = 2>(x)  y = Cast<to = 9>(b)",
@@ -150,12 +182,20 @@ WITNESSES = {
         np.array(1, np.uint8),
         np.array(0, np.uint8),
     ),
-    "it misorders slices": case(
-        "(uint8[n, m] x) => (int64[?] y)",
-        "u, y = Unique<axis = 0>(x)",
-        np.uint8([[244, 255], [0, 0], [255, 0], [255, 255]]),
-        i64([1, 0, 2, 3]),
-    ),
+    "it misorders slices": [
+        case(
+            "(uint8[n, m] x) => (int64[?] y)",
+            "u, y = Unique<axis = 0>(x)",
+            np.uint8([[244, 255], [0, 0], [255, 0], [255, 255]]),
+            i64([1, 0, 2, 3]),
+        ),
+        case(
+            "(int8[4, 3] x) => (int64[?] y)",
+            "u, y = Unique<axis = 1>(x)",
+            np.int8([[0, -1, 1], [-2, 1, -2], [0, -1, 1], [0, 2, -2]]),
+            i64([1, 0, 2]),
+        ),
+    ],
     "it fills an unsigned": case(
         "(uint32[n] x, uint32[m] z) => (uint32[?] y)",
         'y = BitShift<direction = "RIGHT">(x, z)',
@@ -241,6 +281,14 @@ WITNESSES = {
         "(float[1, 20] x) => (float[1, 20] y)", "y = Hardmax(x)", f32([[0] + [1] * 19]), f32([[0, 1] + [0] * 18])
     ),
     # Recurrent cells
+    "it misshapes what is computed": case(
+        "(float[1, 2, 1] x) => (float[?, ?, ?] y)",
+        "s, h = RNN<hidden_size = 3, clip = 2.0>(x, w, r)  y = Neg(h)",
+        f32([[[1], [3]]]),
+        -np.tanh(f32([[[1] * 3, [2] * 3]])),
+        w=np.ones((1, 3, 1), f32),
+        r=np.ones((1, 3, 3), f32),
+    ),
     "it ignores sequence_lens": case(
         "(float[t, n, c] x) => (float[?, ?, ?] y)",
         "all, y = RNN<hidden_size = 1>(x, w, w, , lengths)",
@@ -258,6 +306,13 @@ WITNESSES = {
         w=np.ones((2, 3, 1), f32),
     ),
     # Windows and resampling
+    "it fails or crashes on resizing": case(
+        "(float[1, 1, 2, 2] x) => (float[2, 1, 2, 2] y)",
+        "y = Resize(x, , s)",
+        ROWS.reshape(1, 1, 2, 2),
+        np.tile(ROWS, (2, 1, 1, 1)),
+        s=f32([2, 1, 1, 1]),
+    ),
     "it scales up the norm": case(
         "(float[n, c, w] x) => (float[?, ?, ?] y)",
         "y = LpPool<kernel_shape = [2], strides = [3], dilations = [2], p = 1, ceil_mode = 1>(x)",
@@ -356,6 +411,32 @@ WITNESSES = {
         f32([1]),
     ),
     # Fusions
+    "it fuses a value for each channel": case(
+        "(float[4, 3, 5] x) => (float[4, 3, 1] y)",
+        "m = GlobalAveragePool(x)  y = Mul(m, k)",
+        SIGNALS,
+        SIGNALS.mean(2, keepdims=True) * f32([[2], [3], [5]]),
+        k=f32([[2], [3], [5]]),
+    ),
+    "it fuses the division": case(
+        "(float[n] x) => (int64 y)", "s = Size(x)  y = Div(s, k)", np.zeros(5, f32), np.array(1, i64), k=i64(3)
+    ),
+    "it crashes on fusing a normalisation": case(
+        "(float[1, 2, 2] x, float[2, 1] z) => (float[1, 2, 2] y)",
+        "g = GroupNormalization<num_groups = 2, epsilon = 3.0>(x, s, b)  y = Sub(g, z)",
+        {"x": f32([[[-1, 1], [1, -1]]]), "z": f32([[1], [2]])},
+        f32([[[-1, 1], [1, -3]]]),
+        21,
+        s=f32([2, 4]),
+        b=f32([1, 1]),
+    ),
+    "it mixes up shared weights": case(
+        "(float[2, 6] x) => (float[2, 6] y)",
+        "a = MatMul(x, w)  y = Gemm<transB = 1>(a, w)",
+        SQUARE[:2],
+        SQUARE[:2] @ SQUARE @ SQUARE.T,
+        w=SQUARE,
+    ),
     "it fuses a row": [
         case(
             "(float[a, b] x, float[c, d] z) => (float[?, ?] y)",

@@ -1,5 +1,6 @@
 """This module runs a case on the backend under test and on the judges, each in a child process of its own."""
 
+import copy
 import dataclasses
 import warnings
 from collections.abc import Sequence
@@ -84,15 +85,20 @@ class Engines:
 def run_here(case: GraphCase, option: RuntimeOption) -> GraphRun:
     """Run a case in the present process."""
     backend = option.backend or ""
+    feeds = copy.deepcopy(case.feeds)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", AccuracyWarning)
         try:
             with Runtime(dataclasses.replace(option, model=case.model)) as runtime:
                 backend = join_backends(piece.backend for piece in runtime.placement)
-                outputs = [runtime.infer(feed) for feed in case.feeds]
+                outputs = [runtime.infer(feed) for feed in feeds]
         except UltraInferError as error:
             return GraphRun("refused", backend, detail=str(error))
         except Exception as error:
             return GraphRun("crashed", backend, detail=repr(error))
+    for feed, original in zip(feeds, case.feeds, strict=True):
+        for name, array in feed.items():
+            if array.tobytes() != original[name].tobytes():
+                return GraphRun("crashed", backend, detail=f"it wrote to the caller's array for the input {name!r}")
     messages = [str(warning.message) for warning in caught if issubclass(warning.category, AccuracyWarning)]
     return GraphRun("warned" if messages else "answered", backend, outputs, " ".join(messages))

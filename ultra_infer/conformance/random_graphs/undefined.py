@@ -60,12 +60,13 @@ def find_undefined(nodes: Sequence[onnx.NodeProto], tensors: Tensors, precision:
                 _non_finite_input(node, inputs)
                 or _cast_out_of_range(node, inputs[0], result)
                 or _integer_overflow(node, inputs, result)
+                or _product_overflow(node, inputs[0])
                 or _zero_over_zero(node, inputs[0])
                 or _norm_underflow(node, inputs[0])
                 or _beyond_precision([*inputs, result], precision)
             )
             if not reason and node.output[0] in read:
-                reason = _float_overflow(inputs, result)
+                reason = _float_overflow(inputs, result) or _exponential_underflow(node, inputs[0], result)
         if reason:
             return f"{reason} in {node.op_type}"
     return ""
@@ -113,6 +114,14 @@ def _combines_updates(node: onnx.NodeProto) -> bool:
     return any(each.name == "reduction" and each.s in (b"add", b"mul") for each in node.attribute)
 
 
+def _product_overflow(node: onnx.NodeProto, x: Array) -> str:
+    """It depends on the order of the factors whether a partial product becomes infinite before it meets a small one."""
+    if node.op_type != "ReduceProd" or x.dtype.kind != "f" or not (np.abs(x) < 1).any():
+        return ""
+    largest_partial_product = np.maximum(np.abs(x.astype(np.float64)), 1).prod()
+    return "a partial product that overflows" if largest_partial_product > np.finfo(np.float32).max else ""
+
+
 def _zero_over_zero(node: onnx.NodeProto, x: Array) -> str:
     """The scale of a tensor of zeros is zero, and the specification then divides by it."""
     return "a scale of zero" if node.op_type == "DynamicQuantizeLinear" and not x.any() else ""
@@ -138,6 +147,14 @@ def _float_overflow(inputs: Sequence[Array], result: Array) -> str:
     if result.dtype.kind != "f" or not np.isinf(result).any():
         return ""
     return "an overflow" if all(np.isfinite(array).all() for array in inputs) else ""
+
+
+def _exponential_underflow(node: onnx.NodeProto, x: Array, result: Array) -> str:
+    """An engine that fuses a spelt-out Softmax subtracts the maximum first, and so never divides zero by zero."""
+    if node.op_type != "Exp":
+        return ""
+    has_underflowed = np.isfinite(x) & (result < np.finfo(np.float32).tiny)
+    return "an underflow" if has_underflowed.any() else ""
 
 
 def _fits(values: Array, dtype: np.dtype[Any]) -> bool:
