@@ -227,3 +227,11 @@ def test_the_indices_of_a_pool_never_point_at_its_padding():
         m, y = MaxPool<auto_pad = "SAME_UPPER", kernel_shape = [3]>(x)
     }"""
     assert run(text, x=np.int8([[[5], [-128]]])).tolist() == [[[0], [1]]]
+
+
+def test_a_tensor_of_five_axes_is_tiled_by_repeats_that_are_not_stored():
+    text = """g (float[a, b, c, d] x, int64[5] r) => (float[?, ?, ?, ?, ?] y) {
+        k = Constant<value_ints = [2, 1, 1, 1, 1]>()  t = Expand(x, k)  y = Tile(t, r)
+    }"""
+    x, repeats = np.arange(324, dtype=np.float32).reshape(6, 6, 3, 3), [3, 1, 1, 1, 3]
+    np.testing.assert_array_equal(run(text, x=x, r=repeats), np.tile([x, x], repeats))

@@ -8,7 +8,7 @@ import onnx
 import ultra_infer as ui
 from ultra_infer.graph import Node, subgraphs
 from ultra_infer_openvino.defects.neighbours import output_shape
-from ultra_infer_openvino.defects.writer import NewNodes, Writer
+from ultra_infer_openvino.defects.writer import NewNodes, Writer, keep_apart
 
 _EMPTY_MEANS_NONE = {
     "ConstantOfShape": (0,),
@@ -25,6 +25,11 @@ _CAN_MAKE_EMPTY = frozenset(
     | {"Tile", "TopK"}
 )
 """The operators whose result can be empty though no input is."""
+
+_BROADCASTING = frozenset(
+    {"Add", "And", "BitwiseAnd", "BitwiseOr", "BitwiseXor", "Clip", "Div", "Equal", "Greater", "GreaterOrEqual"}
+    | {"Less", "LessOrEqual", "Max", "Mean", "Min", "Mod", "Mul", "Or", "Pow", "Sub", "Sum", "Xor"}
+)
 
 
 def _stored_empty_operands(node: Node) -> list[int]:
@@ -230,6 +235,17 @@ def broadcast_nothing(node: Node) -> NewNodes:
     return new.giving(_zeros(new, shape, node.output_dtype()))
 
 
+def _fills_a_dynamic_shape_for_arithmetic(node: Node) -> bool:
+    """Return whether the only reader combines the result with a tensor of a static shape."""
+    readers = node.consumers()
+    if len(readers) != 1 or readers[0][0].op_type not in _BROADCASTING:
+        return False
+    reader, position = readers[0]
+    other_shapes = [reader.shape(other) for other in range(len(reader.proto.input)) if other != position]
+    has_static_operand = any(shape is not None and -1 not in shape for shape in other_shapes)
+    return has_static_operand and -1 in (output_shape(node) or (-1,))
+
+
 def give_sums_of_nothing(node: Node) -> NewNodes:
     """Repair an Einsum that has an empty operand, if the shape of its result is static. All of that is zero."""
     shape = output_shape(node)
@@ -269,6 +285,12 @@ RULES = (
         "it can broadcast a length of 0 to 1",
         when=_broadcasts_an_empty_operand,
         repair=broadcast_nothing,
+    ),
+    ui.Defect(
+        "ConstantOfShape Expand",
+        "it moves arithmetic before a broadcast, which then gives 1 for a length of 0",
+        when=_fills_a_dynamic_shape_for_arithmetic,
+        repair=keep_apart,
     ),
     ui.Defect(
         "*", "it reads a stored empty tensor as a scalar", when=_stored_empty_operands, repair=compute_empty_operands

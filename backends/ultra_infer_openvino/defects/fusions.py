@@ -91,7 +91,38 @@ def _resembles_rotary_embedding(node: Node) -> bool:
     if not products or not first or not second:
         return False
     factor_shapes = [product.shape(position) or (1,) for product in products for position in (0, 1)]
-    return first[-1] != second[-1] or any(shape[-1] == 1 for shape in factor_shapes)
+    has_uneven_parts = first[-1] != second[-1] or any(shape[-1] == 1 for shape in factor_shapes)
+    return has_uneven_parts or any(_widens(shape[:-1], first[:-1]) for shape in factor_shapes)
+
+
+def _widens(operand_shape: tuple[int, ...], shape: tuple[int, ...]) -> bool:
+    """Return whether broadcasting with the operand is known to lengthen an axis of this shape."""
+    lengths = zip(reversed(operand_shape), reversed(shape), strict=False)
+    return any(operand_length > 1 and length == 1 for operand_length, length in lengths)
+
+
+def _widens_a_normalised_tensor(node: Node) -> bool:
+    for position in (0, 1):
+        weights_shape = node.stored_shape(1 - position)
+        if weights_shape and producer_type(node, position) in ("Div", "Mul"):
+            return _widens(weights_shape, node.shape(position) or ())
+    return False
+
+
+def keep_apart_from_operands(node: Node) -> NewNodes:
+    """Repair a node of two operands, with a barrier before each one that is not stored."""
+    new = Writer(node)
+    inputs = [name if node.stored_type(index) else new.barrier(name) for index, name in enumerate(node.proto.input)]
+    return new.giving(*new.again(inputs))
+
+
+def _scales_a_convolution_off_its_channels(node: Node) -> bool:
+    convolutions = [reader for reader, position in node.consumers() if position == 0 and "Conv" in reader.op_type]
+    factor_shape = node.stored_shape(1) or node.stored_shape(0)
+    if not convolutions or not factor_shape:
+        return False
+    rank = len(convolutions[0].shape(1) or ())
+    return any(length > 1 and axis != 1 for axis, length in enumerate(factor_shape, rank - len(factor_shape)))
 
 
 def _scales_product_with_a_vector(node: Node) -> bool:
@@ -190,6 +221,18 @@ RULES = (
         "Concat",
         "it fuses a rotary embedding without checking its shapes",
         when=_resembles_rotary_embedding,
+        repair=keep_apart,
+    ),
+    ui.Defect(
+        "Mul",
+        "it fuses the weights of a normalisation, and loses the length that they broadcast to",
+        when=_widens_a_normalised_tensor,
+        repair=keep_apart_from_operands,
+    ),
+    ui.Defect(
+        "Div Mul",
+        "it folds a factor into a convolution's weights, though it varies along the batch or the image",
+        when=_scales_a_convolution_off_its_channels,
         repair=keep_apart,
     ),
     ui.Defect(

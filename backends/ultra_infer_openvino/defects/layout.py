@@ -1,5 +1,7 @@
 """These rules cover the operators that only rearrange values."""
 
+import numpy as np
+
 import ultra_infer as ui
 from ultra_infer.graph import Node, Replacement, expand
 from ultra_infer_openvino.defects.neighbours import depends_on_the_call
@@ -37,25 +39,23 @@ def pad_then_crop(node: Node) -> NewNodes:
 
 
 def tile_by_broadcast(node: Node) -> NewNodes:
-    """Repair Tile, by broadcasting.
+    """Repair Tile, by broadcasting along one axis at a time. The engine fails at the rank that all at once would need.
 
-    A tensor of [a, b] is reshaped to [1, a, 1, b], expanded to [r, a, s, b], and reshaped to [r * a, s * b].
+    For its first axis, a tensor of [a, b] is reshaped to [1, a, b], expanded to [r, a, b], and reshaped to [r * a, b].
     """
     known_shape = node.shape(0)
     if known_shape is None:
         return None
     new = Writer(node)
     rank = len(known_shape)
-    ones = [1] * rank
-
-    def interleave(first: str | list[int], second: str | list[int]) -> str:
-        columns = [new.op("Reshape", sizes, [rank, 1]) for sizes in (first, second)]
-        return new.op("Reshape", new.op("Concat", *columns, axis=1), [2 * rank])
-
     values, repeats = node.proto.input
-    shape = new.op("Shape", values)
-    expanded = new.op("Expand", new.reshape(values, interleave(ones, shape)), interleave(repeats, ones))
-    return new.giving(new.reshape(expanded, new.op("Mul", shape, repeats)))
+    for axis in range(rank):
+        count = new.op("Gather", repeats, [axis])
+        is_this_axis = np.arange(rank) == axis
+        new_shape = new.op("Mul", new.op("Shape", values), new.op("Where", is_this_axis, count, 1))
+        copies = new.op("Concat", count, [1] * (rank - axis), axis=0)
+        values = new.reshape(new.op("Expand", new.unsqueeze(values, [axis]), copies), new_shape)
+    return new.giving(new.op("Identity", values))
 
 
 def split_by_slices(node: Node) -> NewNodes:

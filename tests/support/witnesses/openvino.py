@@ -104,6 +104,13 @@ WITNESSES = {
     "it gives equal values": "top_k_same_values",
     "it drops a box": "nonmaxsuppression_iou_threshold_boundary",
     # Empty tensors
+    "it moves arithmetic before": case(
+        "(float[n, m] x) => (float[?, ?] y)",
+        "s = Shape(x)  g = ConstantOfShape(s)  y = Add(g, k)",
+        NOTHING,
+        NOTHING,
+        k=f32(1),
+    ),
     "it gives the limit of int32": case("(int64[0] x) => (int64[1] y)", "y = ReduceMin(x)", i64([]), i64([2**63 - 1])),
     "it fails or crashes on an operand": case(
         "(float[3, 0] x, float[0, 3] z) => (float[3, 1] y)",
@@ -411,6 +418,25 @@ WITNESSES = {
         f32([1]),
     ),
     # Fusions
+    "it fuses the weights of a normalisation": case(
+        "(float[n, 2, 1] x) => (float[?, ?, ?] y)",
+        "p = Pow(x, two)  m = ReduceMean<axes = [-1]>(p)  a = Add(e, m)  s = Sqrt(a)  r = Reciprocal(s)  "
+        "t = Mul(x, r)  y = Mul(t, w)",
+        f32([[[4], [-4]]]),
+        f32([[[4, 8], [-4, -8]]]),
+        14,
+        two=f32(2),
+        e=f32(9),
+        w=f32([[[5, 10]]]),
+    ),
+    "it folds a factor into a convolution": case(
+        "(float[3, 3, 3] x) => (float[3, 3, 3] y)",
+        "m = Mul(k, x)  y = Conv<pads = [1, 1]>(m, w)",
+        np.ones((3, 3, 3), f32),
+        np.full((3, 3, 3), [9, 21, 18], f32),
+        k=f32([[[1, 2, 4]]]),
+        w=np.ones((3, 3, 3), f32),
+    ),
     "it fuses a value for each channel": case(
         "(float[4, 3, 5] x) => (float[4, 3, 1] y)",
         "m = GlobalAveragePool(x)  y = Mul(m, k)",
