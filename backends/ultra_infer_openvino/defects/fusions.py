@@ -58,17 +58,22 @@ def _ranks(node: Node) -> list[int] | None:
 def _gains_axes_from_one_value(node: Node) -> bool:
     """Return whether the result has more axes than the data, only because a single stored value has them."""
     stored = [position for position in range(len(node.proto.input)) if node.stored_type(position)]
-    if not stored or len(stored) == len(node.proto.input) or (ranks := _ranks(node)) is None:
+    value_ranks = [len(shape) for shape in map(node.stored_shape, stored) if shape and set(shape) == {1}]
+    if not value_ranks or len(stored) == len(node.proto.input):
         return False
-    data_rank = max(rank for position, rank in enumerate(ranks) if position not in stored)
-    is_wider = [ranks[position] > data_rank and set(node.shape(position) or ()) == {1} for position in stored]
-    return any(is_wider) and node.output_dtype() in FLOATS
+    ranks = _ranks(node)
+    may_be_about_shapes = ranks is None or node.output_dtype() not in FLOATS
+    if may_be_about_shapes and max(value_ranks) == 1:  # Such arithmetic is common, and must stay as it is.
+        return False
+    return ranks is None or max(value_ranks) > max(rank for index, rank in enumerate(ranks) if index not in stored)
 
 
 def add_axes_first(node: Node) -> NewNodes:
     """Repair an elementwise node, by giving the data all of the result's axes beforehand."""
+    ranks = _ranks(node)
+    if ranks is None:
+        return keep_apart_from_operands(node)
     new = Writer(node)
-    ranks = _ranks(node) or []
     inputs = list(node.proto.input)
     for position, rank in enumerate(ranks):
         if rank < max(ranks) and not node.stored_type(position):
@@ -110,7 +115,7 @@ def _widens_a_normalised_tensor(node: Node) -> bool:
 
 
 def keep_apart_from_operands(node: Node) -> NewNodes:
-    """Repair a node of two operands, with a barrier before each one that is not stored."""
+    """Repair an elementwise node, with a barrier before each operand that is not stored."""
     new = Writer(node)
     inputs = [name if node.stored_type(index) else new.barrier(name) for index, name in enumerate(node.proto.input)]
     return new.giving(*new.again(inputs))

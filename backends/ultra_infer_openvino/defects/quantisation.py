@@ -131,6 +131,12 @@ def _clips_away_from_zero_before_quantising(node: Node) -> bool:
     return bool(excludes_zero) and any(reader.op_type == "QuantizeLinear" for reader, _ in node.consumers())
 
 
+def _is_quantised_twice(node: Node) -> bool:
+    first_steps = [reader for reader, _ in node.consumers() if reader.op_type == "QuantizeLinear"]
+    readers = (reader for step in first_steps for reader in reaches(step, ("DequantizeLinear", "Identity", "Relu")))
+    return any(reader.op_type == "QuantizeLinear" for reader in readers)
+
+
 RULES = (
     SATURATION,
     ui.Defect(
@@ -170,6 +176,12 @@ RULES = (
         "it clips dequantised values as integers, and rounds the bounds to those",
         when=_follows_dequantising,
         repair=keep_apart_from_input,
+    ),
+    ui.Defect(
+        "Concat",
+        "it crashes on moving two steps of quantising before a Concat",
+        when=_is_quantised_twice,
+        repair=keep_apart,
     ),
     ui.Defect(
         "AveragePool",

@@ -418,6 +418,15 @@ WITNESSES = {
         f32([1]),
     ),
     # Fusions
+    "it crashes on moving two steps": case(
+        "(float[1, 1, 1, 2] x) => (uint8[2, 1, 1, 2] y)",
+        "c = Concat<axis = 0>(x, x)  q = QuantizeLinear(c, s, z)  d = DequantizeLinear(q, s, z)  "
+        "y = QuantizeLinear(d, s)",
+        f32([[[[1, -1]]]]),
+        np.uint8([[[[2, 0]]]] * 2),
+        s=f32(0.5),
+        z=np.uint8(100),
+    ),
     "it fuses the weights of a normalisation": case(
         "(float[n, 2, 1] x) => (float[?, ?, ?] y)",
         "p = Pow(x, two)  m = ReduceMean<axes = [-1]>(p)  a = Add(e, m)  s = Sqrt(a)  r = Reciprocal(s)  "
