@@ -13,6 +13,7 @@ f32, i32, i64 = np.float32, np.int32, np.int64
 HAS_AVX512 = "avx512f" in Path("/proc/cpuinfo").read_text() if sys.platform == "linux" else False
 SEEN_ONLY_WITH_AVX512 = ("it takes NaN",)
 SEEN_ONLY_WITHOUT_AVX512 = (
+    "in a fused kernel it overwrites",
     "without AVX-512",
     "it casts NaN",
     "it crashes on fusing a normalisation",
@@ -419,11 +420,11 @@ WITNESSES = {
     ),
     # Fusions
     "it crashes on moving two steps": case(
-        "(float[1, 1, 1, 2] x) => (uint8[2, 1, 1, 2] y)",
+        "(float[2, 3, 4, 4] x) => (uint8[4, 3, 4, 4] y)",
         "c = Concat<axis = 0>(x, x)  q = QuantizeLinear(c, s, z)  d = DequantizeLinear(q, s, z)  "
         "y = QuantizeLinear(d, s)",
-        f32([[[[1, -1]]]]),
-        np.uint8([[[[2, 0]]]] * 2),
+        np.tile(f32([1, -1]), (2, 3, 4, 2)),
+        np.tile(np.uint8([2, 0]), (4, 3, 4, 2)),
         s=f32(0.5),
         z=np.uint8(100),
     ),
