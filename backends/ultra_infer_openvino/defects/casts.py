@@ -7,7 +7,7 @@ import ultra_infer as ui
 from ultra_infer.graph import Node, Replacement, expand
 from ultra_infer_openvino.defects.neighbours import FLOATS, MOVERS, reaches, reads_floats
 from ultra_infer_openvino.defects.writer import NewNodes, Writer, keep_apart_from_input
-from ultra_infer_openvino.integers import NARROWED_DTYPES, computes_on_data
+from ultra_infer_openvino.integers import ACCUMULATIONS, NARROWED_DTYPES, computes_on_data, integer_nodes_downstream
 
 _HIGH_BYTE_TYPES = {"int16": np.int8, "uint16": np.uint8}
 """For each 16-bit integer, the type of its upper half."""
@@ -27,6 +27,14 @@ def _casts_float_data_to_wide_integer(node: Node) -> bool:
     if node.output_dtype() not in NARROWED_DTYPES:
         return False
     return node.dtype() in ("float32", "float64", "bfloat16") and computes_on_data(node)
+
+
+def _casts_float_data_to_integers_that_are_summed(node: Node) -> bool:
+    """Integer inputs are checked at each call, but nothing limits the size of those that are made from floats."""
+    if node.output_dtype() != "int32" or node.dtype() not in ("float32", "float64", "bfloat16"):
+        return False
+    readers = integer_nodes_downstream(node.consumers())
+    return any(reader.op_type in ACCUMULATIONS for reader in readers) and computes_on_data(node)
 
 
 def _casts_float_to_4_bit_integer(node: Node) -> bool:
@@ -126,6 +134,12 @@ RULES = (
         "Cast",
         "it computes integers in 32 bits, and a float can be larger",
         when=_casts_float_data_to_wide_integer,
+        warn=True,
+    ),
+    ui.Defect(
+        "Cast",
+        "it sums integers as float32, and those that are made from floats can be past 2**24",
+        when=_casts_float_data_to_integers_that_are_summed,
         warn=True,
     ),
     ui.Defect(

@@ -4,8 +4,8 @@ import numpy as np
 
 import ultra_infer as ui
 from ultra_infer.graph import Node
-from ultra_infer_openvino.defects.neighbours import depends_on_the_call
-from ultra_infer_openvino.defects.writer import NewNodes, Writer
+from ultra_infer_openvino.defects.neighbours import depends_on_the_call, producer_type
+from ultra_infer_openvino.defects.writer import NewNodes, Writer, keep_apart_from_input
 
 _AXES, _STEPS = 3, 4
 """The positions of Slice's inputs."""
@@ -75,6 +75,13 @@ def count_from_front(node: Node) -> NewNodes:
     return new.giving(*new.again([sequence, new.op("Where", new.op("Less", position, 0), from_front, position)]))
 
 
+def _may_count_from_the_end_of_a_slice(node: Node) -> bool:
+    if producer_type(node) != "Slice":
+        return False
+    indices = node.constant(1)
+    return indices is None or bool((indices < 0).any())
+
+
 RULES = (
     ui.Defect(
         "Slice",
@@ -93,5 +100,11 @@ RULES = (
         "it gives the last tensor for any negative position that is not stored",
         when=lambda node: depends_on_the_call(node, 1),
         repair=count_from_front,
+    ),
+    ui.Defect(
+        "GatherElements",
+        "it drops a Slice before this, so a negative index counts from the wrong end",
+        when=_may_count_from_the_end_of_a_slice,
+        repair=keep_apart_from_input,
     ),
 )

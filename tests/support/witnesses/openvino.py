@@ -61,6 +61,16 @@ WITNESSES = {
     "it computes integers in 32 bits, and a float": witness_from(
         "g (float[1] x) => (int64[1] y) { y = Cast<to = 7>(x) }", np.float32([2**40]), np.int64([2**40])
     ),
+    "it sums integers as float32": witness_from(
+        "g (float[2] x) => (int32[1] y) { n = Cast<to = 6>(x)  y = ReduceSum(n) }", f32([2**30, 1]), i32([2**30 + 1])
+    ),
+    "it drops a Slice before this": witness_from(
+        "g (float[3] x, int64[1] i) => (float[1] y) { t = Slice(x, start, end)  y = GatherElements(t, i) }",
+        {"x": f32([1, 2, 3]), "i": i64([-1])},
+        f32([2]),
+        start=i64([0]),
+        end=i64([2]),
+    ),
     "its short integers saturate": [
         with_constant("Add", 100, 200, 44, "uint8"),
         case(
