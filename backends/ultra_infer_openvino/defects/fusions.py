@@ -8,6 +8,7 @@ from ultra_infer.graph import Node
 from ultra_infer_openvino.defects.neighbours import (
     FLOATS,
     comes_from,
+    depends_on_the_call,
     producer_type,
     reaches,
     reads_floats,
@@ -220,6 +221,12 @@ RULES = (
         "Add Div Max Min Mul Pow Sub",
         "it fuses a stored value into an activation, and loses the axes that the value adds",
         when=_gains_axes_from_one_value,
+        repair=add_axes_first,
+    ),
+    ui.Defect(
+        "Clip",
+        "it takes fixed data for the lower bound, and loses its axes",
+        when=lambda node: depends_on_the_call(node, 1) and not depends_on_the_call(node, 0) and node.shape() != (),
         repair=add_axes_first,
     ),
     ui.Defect(

@@ -71,6 +71,9 @@ WITNESSES = {
         start=i64([0]),
         end=i64([2]),
     ),
+    "it takes fixed data for the lower bound": witness_from(
+        "g (float x) => (float[1, 1] y) { y = Clip(k, x, high) }", f32(1), f32([[1]]), k=f32([[0.5]]), high=f32(7)
+    ),
     "its short integers saturate": [
         with_constant("Add", 100, 200, 44, "uint8"),
         case(
