@@ -7,7 +7,7 @@ import onnx
 
 import ultra_infer as ui
 from ultra_infer.graph import Node, subgraphs
-from ultra_infer_openvino.defects.neighbours import output_shape
+from ultra_infer_openvino.defects.neighbours import output_shape, producer_type
 from ultra_infer_openvino.defects.writer import NewNodes, Writer, keep_apart
 
 _EMPTY_MEANS_NONE = {
@@ -258,6 +258,12 @@ def give_sums_of_nothing(node: Node) -> NewNodes:
 RULES = (
     ui.Defect(
         "*", "it crashes on, or misshapes, some empty results", when=_has_always_empty_result, repair=give_empty_result
+    ),
+    ui.Defect(
+        "Shape",
+        "it crashes on the shape of a gathered scalar",
+        when=lambda node: producer_type(node) == "Gather" and node.shape() == (),
+        repair=give_empty_result,
     ),
     ui.Defect(
         "Gather",

@@ -17,6 +17,9 @@ from ultra_infer_openvino.defects.writer import NewNodes, Writer, keep_apart, ke
 
 _GEMM_BIAS = 2
 
+_STEPS_OF_DECOMPRESSING = 5
+"""The most nodes in the engine's pattern for compressed weights: Cast, Sub, Mul, Reshape and Cast."""
+
 _ARITHMETIC = ("Add", "Clip", "Div", "Log", "Max", "Mul", "Pow", "Reciprocal", "Sqrt", "Sub")
 _ELEMENTWISE = (*_ARITHMETIC, "Abs", "Min", "Neg", "Relu", "Round", "Sigmoid", "Tanh")
 
@@ -98,7 +101,8 @@ def _resembles_rotary_embedding(node: Node) -> bool:
         return False
     factor_shapes = [product.shape(position) or (1,) for product in products for position in (0, 1)]
     has_uneven_parts = first[-1] != second[-1] or any(shape[-1] == 1 for shape in factor_shapes)
-    return has_uneven_parts or any(_widens(shape[:-1], first[:-1]) for shape in factor_shapes)
+    may_have_one_sine = len(first) != 4 and any(shape[-1] < 0 for shape in factor_shapes)
+    return has_uneven_parts or may_have_one_sine or any(_widens(shape[:-1], first[:-1]) for shape in factor_shapes)
 
 
 def _widens(operand_shape: tuple[int, ...], shape: tuple[int, ...]) -> bool:
@@ -166,6 +170,20 @@ def _gathers_a_list_from_new_axis(node: Node) -> bool:
 
 def _follows_a_cast_to_integers(node: Node) -> bool:
     return producer_type(node) in ("Cast", "CastLike") and "int" in (node.dtype() or "")
+
+
+def _gathers_stored_bytes_with_given_scales(node: Node) -> bool:
+    return _decompresses_weights(node.producer(0), _STEPS_OF_DECOMPRESSING) and depends_on_the_call(node, 0)
+
+
+def _decompresses_weights(node: Node | None, steps_left: int) -> bool:
+    """Return whether the node ends a short row of arithmetic that starts with a Cast of stored short integers."""
+    if node is None or not steps_left or node.op_type not in ("Cast", "Mul", "Reshape", "Sub"):
+        return False
+    if node.op_type == "Cast" and node.stored_type(0):
+        return node.dtype() in ("int4", "int8", "uint4", "uint8")
+    producers = map(node.producer, range(len(node.proto.input)))
+    return any(_decompresses_weights(producer, steps_left - 1) for producer in producers)
 
 
 def _has_dynamic_columns(node: Node) -> bool:
@@ -275,6 +293,12 @@ RULES = (
         "Gather",
         "it cancels a Gather against the Unsqueeze before it, whatever the indices' shape",
         when=_gathers_a_list_from_new_axis,
+        repair=keep_apart_from_input,
+    ),
+    ui.Defect(
+        "Compress Gather",
+        "it takes data times stored bytes for compressed weights, and crashes on gathering from them",
+        when=_gathers_stored_bytes_with_given_scales,
         repair=keep_apart_from_input,
     ),
     ui.Defect(

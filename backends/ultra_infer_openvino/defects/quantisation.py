@@ -102,13 +102,39 @@ def quantise_whole_steps(node: Node) -> NewNodes:
     """Repair a QuantizeLinear that has a scale for each channel, by leaving it only the saturation to do."""
     new = Writer(node)
     values, scale = (new.cast(name, np.float32) for name in node.proto.input[:_ZERO_POINT])
-    # The rank need not be known here, since the engine works it out when it compiles.
-    ones = new.op("Expand", 1, new.op("Shape", new.op("Shape", values)))
-    channel_shape = new.op("ScatterElements", ones, [node.attribute("axis", 1)], [-1])
+    channel_shape = _channel_shape(new, values)
     steps = new.op("Round", new.divide(new.barrier(values), new.op("Reshape", scale, channel_shape)))
     if zero_point := node.input(_ZERO_POINT):
         steps = new.op("Add", steps, new.op("Reshape", new.cast(zero_point, np.float32), channel_shape))
     return new.giving(*new.again([steps, 1.0, np.zeros((), node.output_dtype())], axis=None))
+
+
+def _channel_shape(new: Writer, values: str) -> str:
+    """Add the shape in which one number for each channel broadcasts with the values."""
+    # The rank need not be known here, since the engine works it out when it compiles.
+    ones = new.op("Expand", 1, new.op("Shape", new.op("Shape", values)))
+    return new.op("ScatterElements", ones, [new.node.attribute("axis", 1)], [-1])
+
+
+def _has_fixed_values_and_a_given_zero_point(node: Node) -> bool:
+    return depends_on_the_call(node, _ZERO_POINT) and not depends_on_the_call(node, 0)
+
+
+def subtract_and_scale(node: Node) -> NewNodes:
+    """Repair DequantizeLinear, by writing it out."""
+    if node.attribute("block_size", 0) or node.shape(1) is None or node.output_dtype() is None:
+        return None
+    new = Writer(node)
+    values, scale, zero_point = (new.cast(name, np.float32) for name in node.proto.input)
+    is_per_channel = node.shape(1) not in ((), (1,))
+    shape = _channel_shape(new, values) if is_per_channel else new.op("Identity", np.zeros(0, np.int64))
+    offset = new.op("Neg", new.barrier(new.op("Reshape", zero_point, shape)))
+    result = new.op("Mul", new.op("Add", values, offset), new.op("Reshape", scale, shape))
+    return new.giving(new.cast(result, np.dtype(node.output_dtype())))
+
+
+def _changes_the_sign_of_quantised_bytes(node: Node) -> bool:
+    return producer_type(node) == "QuantizeLinear" and {node.dtype(), node.output_dtype()} == {"int8", "uint8"}
 
 
 def _follows_dequantising(node: Node) -> bool:
@@ -170,6 +196,18 @@ RULES = (
         "it takes the scales of a product's weights to be one for each output",
         when=_scales_the_summed_axis,
         repair=keep_apart,
+    ),
+    ui.Defect(
+        "DequantizeLinear",
+        "it subtracts fixed values from a zero point that is given at the call, and so flips their sign",
+        when=_has_fixed_values_and_a_given_zero_point,
+        repair=subtract_and_scale,
+    ),
+    ui.Defect(
+        "Cast CastLike",
+        "it quantises straight to the type of the Cast, and so saturates where that should wrap around",
+        when=_changes_the_sign_of_quantised_bytes,
+        repair=keep_apart_from_input,
     ),
     ui.Defect(
         "Clip",

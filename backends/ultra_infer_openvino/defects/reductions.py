@@ -58,11 +58,14 @@ def _follows_new_axes_of_length_1(node: Node) -> bool:
 
 
 def _is_scaled_by_channel_outside_an_image(node: Node) -> bool:
+    is_image = len(node.shape() or ()) in (4, 5)
+    if any(reader.op_type == "BatchNormalization" for reader, _ in node.consumers()):
+        return not is_image
     for operation in post_operations(node):
         operand_shapes = [operation.shape(position) for position in range(len(operation.proto.input))]
         is_stored = [not depends_on_the_call(operation, position) for position in range(len(operand_shapes))]
         if any(stored and max(shape or [1]) > 1 for stored, shape in zip(is_stored, operand_shapes, strict=True)):
-            return len(node.shape() or ()) not in (4, 5)
+            return not is_image
     return False
 
 
@@ -91,7 +94,7 @@ RULES = (
         repair=keep_apart_from_input,
     ),
     ui.Defect(
-        f"GlobalAveragePool GlobalLpPool GlobalMaxPool {_REDUCTIONS}",
+        f"Einsum GlobalAveragePool GlobalLpPool GlobalMaxPool {_REDUCTIONS}",
         "it fuses a value for each channel into a reduction, and finds the channels only in an image or a volume",
         when=_is_scaled_by_channel_outside_an_image,
         repair=keep_apart,

@@ -74,6 +74,36 @@ WITNESSES = {
     "it takes fixed data for the lower bound": witness_from(
         "g (float x) => (float[1, 1] y) { y = Clip(k, x, high) }", f32(1), f32([[1]]), k=f32([[0.5]]), high=f32(7)
     ),
+    "it crashes on the shape of a gathered scalar": case(
+        "(float[n] x, int64 i) => (int64[?] y)",
+        "g = Gather(x, i)  y = Shape(g)",
+        {"x": f32([2, 1]), "i": np.array(0)},
+        i64([]),
+    ),
+    "it takes data times stored bytes": case(
+        "(float[1, 2, 2] x, int64[n] i) => (float[1, 2, ?] y)",
+        "w = Cast<to = 1>(k)  m = Mul(x, w)  y = Gather<axis = 2>(m, i)",
+        {"x": f32([[[1, -2], [2, 1]]]), "i": i64([1, 0])},
+        f32([[[-16, 8], [8, 16]]]),
+        k=np.int8([[[8]]]),
+    ),
+    "it subtracts fixed values from a zero point": case(
+        "(int8[2] z, float[2] x) => (float[1, 2] y, uint8[2] q)",
+        "y = DequantizeLinear(k, scales, z)  q = QuantizeLinear(x, s)",
+        {"z": np.int8([0, 5]), "x": f32([1, 2])},
+        [f32([[-52, 132]]), np.uint8([4, 8])],
+        k=np.int8([[-26, 49]]),
+        scales=f32([2, 3]),
+        s=f32(0.25),
+    ),
+    "it quantises straight to the type": case(
+        "(float[1, 1, 1, 2] x) => (uint8[1, 1, 1, 2] y)",
+        "q = QuantizeLinear(x, s, z)  y = Cast<to = 2>(q)",
+        f32([[[[-1, 1]]]]),
+        np.uint8([[[[254, 2]]]]),
+        s=f32(0.5),
+        z=np.int8(0),
+    ),
     "its short integers saturate": [
         with_constant("Add", 100, 200, 44, "uint8"),
         case(
