@@ -5,13 +5,20 @@ Given `operators` or `random`, it runs only that suite, and keeps what the page 
 
 import argparse
 import itertools
+import os
+import tempfile
 from collections import Counter
 from importlib.metadata import version
 from pathlib import Path
+from unittest import mock
 
 import ultra_infer as ui
 from ultra_infer.base.machine import cpu_name
 from ultra_infer.conformance import reports, run_operators, run_random
+from ultra_infer.conformance.random_graphs.engines import Engines, find_judges
+from ultra_infer.conformance.random_graphs.generator import make_case
+from ultra_infer.conformance.random_graphs.voting import judge_case
+from ultra_infer.conformance.results import FAILURES
 from ultra_infer.contract import registry
 
 PAGE = Path(__file__).with_name("support-matrix.md")
@@ -72,17 +79,34 @@ def operator_sections():
     }
 
 
+def with_verifying(backend, seed, numbers, verify):
+    """Judge some random graphs as a user would load them. The suite itself always switches verifying off."""
+    option = ui.RuntimeOption(backend=backend, threads=1, verify=verify)
+    with (
+        tempfile.TemporaryDirectory() as cache,
+        mock.patch.dict(os.environ, ULTRA_INFER_CACHE=cache),
+        Engines(find_judges()) as engines,
+    ):
+        return [judge_case(make_case(seed, number), option, engines) for number in numbers]
+
+
 def random_section(count, seed):
     runs = {name: run_random(ui.RuntimeOption(backend=name), count, seed) for name in (*ENGINES, REFERENCE)}
     for name, results in runs.items():
         for result in results:
-            if result.outcome in ("wrong", "crashed", "undecided"):
+            if result.outcome in FAILURES:
                 print(f"{name}: {result.outcome}: {result.case}: {result.detail}")  # noqa: T201
+    extra_rows = {
+        f"{name}, its failures again with `verify={verify}`": with_verifying(name, seed, numbers, verify)
+        for name, results in runs.items()
+        if (numbers := [number for number, result in enumerate(results) if result.outcome in FAILURES])
+        for verify in ("first", 1)
+    }
     command = f"ultra-infer conformance --backend NAME --random {count} --seed {seed}"
     return {
         "Random graphs": [
             f"These are {count:,} [random graphs](conformance.md#random-graphs): `{command}`. {measured_on()}",
-            totals("random", runs),
+            totals("random", runs | extra_rows),
         ]
     }
 

@@ -9,6 +9,7 @@ from ultra_infer.graph import Node
 from ultra_infer_openvino.defects.neighbours import (
     FLOATS,
     MOVERS,
+    depends_on_the_call,
     reaches,
 )
 from ultra_infer_openvino.defects.writer import NewNodes, Writer
@@ -42,7 +43,10 @@ def _quotient_must_be_exact(node: Node) -> bool:
 def divide_exactly(node: Node) -> NewNodes:
     """Repair Div, by marking it as a true division."""
     new = Writer(node)
-    return new.giving(new.divide(*node.proto.input))
+    dividend, divisor = node.proto.input
+    if not depends_on_the_call(node, 0):  # Fused into the divisor's own kernel, the operands would be swapped.
+        divisor = new.barrier(divisor)
+    return new.giving(new.divide(dividend, divisor))
 
 
 def remainder_by_long_division(node: Node) -> NewNodes:

@@ -142,6 +142,19 @@ def _follows_dequantising(node: Node) -> bool:
     return dequantise is not None and dequantise.op_type == "DequantizeLinear" and not dequantise.stored_type(0)
 
 
+def _has_several_filters_for_each_dequantised_row(node: Node) -> bool:
+    if node.attribute("group") == 1 or not _follows_dequantising(node):
+        return False
+    weights_shape = node.shape(1) or ()
+    return len(weights_shape) == 3 and weights_shape[1] == 1 and weights_shape[0] != node.attribute("group")
+
+
+def _has_scales_and_a_fixed_summand(node: Node) -> bool:
+    sums = [(reader, position) for reader, position in node.consumers() if reader.op_type in ("Add", "Sub")]
+    has_fixed_summand = any(not depends_on_the_call(reader, 1 - position) for reader, position in sums)
+    return has_fixed_summand and node.shape(1) not in ((), (1,))
+
+
 def _reads_values_with_a_zero_point(node: Node) -> bool:
     dequantise = node.producer(0)
     if dequantise is None or not _follows_dequantising(node) or not dequantise.input(_ZERO_POINT):
@@ -202,6 +215,18 @@ RULES = (
         "it subtracts fixed values from a zero point that is given at the call, and so flips their sign",
         when=_has_fixed_values_and_a_given_zero_point,
         repair=subtract_and_scale,
+    ),
+    ui.Defect(
+        "DequantizeLinear",
+        "it folds a summand into the zero points, though it varies along another axis",
+        when=_has_scales_and_a_fixed_summand,
+        repair=keep_apart,
+    ),
+    ui.Defect(
+        "Conv",
+        "its integer kernel mixes up several filters for each channel of a one-dimensional input",
+        when=_has_several_filters_for_each_dequantised_row,
+        repair=keep_apart_from_input,
     ),
     ui.Defect(
         "Cast CastLike",

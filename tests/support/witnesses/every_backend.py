@@ -18,6 +18,13 @@ def case(text, inputs, expected, opset=18, **stored):
 
 
 CASES = {
+    "stored values over a product, rounded": case(
+        "(float[1, 3, 3] x) => (float[1, 3, 3] y) { m = MatMul(x, w)  q = Div(k, m)  y = Floor(q) }",
+        GRID[None],
+        np.floor(f32([10, 20, 30]) / (2 * GRID[None])),
+        w=2 * np.eye(3, dtype=f32),
+        k=f32([[[10, 20, 30]]]),
+    ),
     "a split into unequal parts": case(
         "(float[n] x) => (float[?] a, float[?] b, float[?] c) { a, b, c = Split<num_outputs = 3>(x) }",
         f32([1, 2, 3, 4, 5]),

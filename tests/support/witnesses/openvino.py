@@ -11,7 +11,7 @@ f32, i32, i64 = np.float32, np.int32, np.int64
 
 # The engine has other kernels for each instruction set. These rules hold on every CPU, and are needed only on some.
 HAS_AVX512 = "avx512f" in Path("/proc/cpuinfo").read_text() if sys.platform == "linux" else False
-SEEN_ONLY_WITH_AVX512 = ("it takes NaN",)
+SEEN_ONLY_WITH_AVX512 = ("it takes NaN", "its integer kernel mixes up")
 SEEN_ONLY_WITHOUT_AVX512 = (
     "in a fused kernel it overwrites",
     "without AVX-512",
@@ -103,6 +103,27 @@ WITNESSES = {
         np.uint8([[[[254, 2]]]]),
         s=f32(0.5),
         z=np.int8(0),
+    ),
+    "it folds a summand into the zero points": case(
+        "(float[2] x) => (float[2, 2] y, uint8[2] q)",
+        "q = QuantizeLinear(x, s)  d = DequantizeLinear(w, scales)  y = Add(d, k)",
+        f32([1, 2]),
+        [f32([[11, 14], [23, 28]]), np.uint8([1, 2])],
+        s=f32(1),
+        w=np.uint8([[1, 2], [3, 4]]),
+        scales=f32([1, 2]),
+        k=f32([[10], [20]]),
+    ),
+    "its integer kernel mixes up several filters": case(
+        "(float[3, 2, 4] x) => (float[3, 6, 3] y)",
+        "q = QuantizeLinear(x, s, z)  d = DequantizeLinear(q, s, z)  w = DequantizeLinear(k, s)  "
+        "c = Conv<group = 2>(d, w, b)  r = QuantizeLinear(c, s, z)  y = DequantizeLinear(r, s, z)",
+        np.tile(f32([[1, 2, 3, 4], [4, 3, 2, 1]]), (3, 1, 1)),
+        np.tile(f32([[2, 4, 6], [5, 7, 9], [8, 12, 16], [11, 9, 7], [10, 8, 6], [19, 15, 11]]), (3, 1, 1)),
+        s=f32(0.5),
+        z=np.int8(0),
+        k=np.int8([[[4, 0]], [[0, 4]], [[4, 4]]] * 2),
+        b=f32([0, 1, 2, 3, 4, 5]),
     ),
     "its short integers saturate": [
         with_constant("Add", 100, 200, 44, "uint8"),
