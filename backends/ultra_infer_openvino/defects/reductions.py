@@ -74,6 +74,13 @@ def _has_integer_result_that_is_divided(node: Node) -> bool:
     return is_divided and "int" in (node.output_dtype() or "")
 
 
+def _has_integer_result_with_post_operations(node: Node) -> bool:
+    """An input of at most two axes is reduced right, which spares the sums of masks and shapes."""
+    if not any(post_operations(node)) or "int" not in (node.output_dtype() or ""):
+        return False
+    return len(node.shape() or (0, 0, 0)) > 2
+
+
 RULES = (
     ui.Defect(
         "ReduceMax ReduceMin",
@@ -103,6 +110,12 @@ RULES = (
         f"{_REDUCTIONS} Size",
         "it fuses the division of an integer into a reduction, and rounds the quotient",
         when=_has_integer_result_that_is_divided,
+        repair=keep_apart,
+    ),
+    ui.Defect(
+        _REDUCTIONS,
+        "it fuses arithmetic into a reduction of integers, and applies it to the wrong values",
+        when=_has_integer_result_with_post_operations,
         repair=keep_apart,
     ),
 )

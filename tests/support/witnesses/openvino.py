@@ -11,7 +11,13 @@ f32, i32, i64 = np.float32, np.int32, np.int64
 
 # The engine has other kernels for each instruction set. These rules hold on every CPU, and are needed only on some.
 HAS_AVX512 = "avx512f" in Path("/proc/cpuinfo").read_text() if sys.platform == "linux" else False
-SEEN_ONLY_WITH_AVX512 = ("it takes NaN", "its integer kernel mixes up")
+SEEN_ONLY_WITH_AVX512 = (
+    "it fuses a sum into the convolution",
+    "it fuses arithmetic into a reduction",
+    "it mixes up its memory layouts where a result",
+    "it takes NaN",
+    "its integer kernel mixes up",
+)
 SEEN_ONLY_WITHOUT_AVX512 = (
     "in a fused kernel it overwrites",
     "without AVX-512",
@@ -124,6 +130,28 @@ WITNESSES = {
         z=np.int8(0),
         k=np.int8([[[4, 0]], [[0, 4]], [[4, 4]]] * 2),
         b=f32([0, 1, 2, 3, 4, 5]),
+    ),
+    "it fuses a sum into the convolution": case(
+        "(float[n, 1, 3, 3] x, float[n, 1, 2, 2] z) => (float[?, 1, 2, 2] y)",
+        "c = Conv(x, w)  y = Add(z, c)",
+        {"x": np.ones((2, 1, 3, 3), f32), "z": np.full((2, 1, 2, 2), 10, f32)},
+        np.full((2, 1, 2, 2), 20, f32),
+        w=f32([[[[1, 2], [3, 4]]]]),
+    ),
+    "it mixes up its memory layouts where a result": case(
+        "(float[2, 3, 2, 2] x) => (float[1, 2, 3, 2, 2] y)",
+        "t = ConvTranspose(x, w)  y = Expand(t, sizes)",
+        np.arange(24, dtype=f32).reshape(2, 3, 2, 2),
+        np.arange(24, dtype=f32).reshape(1, 2, 3, 2, 2).sum(2, keepdims=True).repeat(3, 2),
+        w=np.ones((3, 1, 1, 1), f32),
+        sizes=i64([1, 1, 3, 1, 1]),
+    ),
+    "it fuses arithmetic into a reduction": case(
+        "(int32[2, 4, 3] x) => (int32[2, 3] y)",
+        "t = ReduceSum<keepdims = 0>(x, axes)  y = Neg(t)",
+        np.arange(24, dtype=i32).reshape(2, 4, 3),
+        -i32([[18, 22, 26], [66, 70, 74]]),
+        axes=i64([1]),
     ),
     "its short integers saturate": [
         with_constant("Add", 100, 200, 44, "uint8"),
