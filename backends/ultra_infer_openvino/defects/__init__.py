@@ -7,6 +7,7 @@ node, its repairs, and at the end its `RULES`.
 
 from ultra_infer_openvino.defects import (
     attention,
+    branches,
     casts,
     convolutions,
     division,
@@ -34,6 +35,7 @@ The engine reads any operator as the newest version that it knows, so a graph in
 """
 
 DEFECTS = (
+    *branches.RULES,
     *empty_tensors.RULES,
     *quantisation.RULES,
     *integer_arithmetic.RULES,

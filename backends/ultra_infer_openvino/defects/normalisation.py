@@ -45,10 +45,11 @@ def sum_squares_of_channels(node: Node) -> NewNodes:
 def _meets_a_smaller_computed_operand(node: Node) -> bool:
     return any(
         position == 0
-        and reader.op_type in ("Add", "Div", "Max", "Min", "Mul", "Pow", "PRelu", "Sub", "Sum")
-        and depends_on_the_call(reader, 1)
-        and reader.shape(1) != reader.shape(0)
+        and reader.op_type in ("Add", "Clip", "Div", "Max", "Min", "Mul", "Pow", "PRelu", "Sub", "Sum")
+        and depends_on_the_call(reader, operand)
+        and reader.shape(operand) != reader.shape(0)
         for reader, position in node.consumers()
+        for operand in range(1, len(reader.proto.input))
     )
 
 

@@ -56,6 +56,13 @@ def _has_misplaced_indices(node: Node) -> bool:
     return bool(node.attribute("storage_order")) or node.attribute("auto_pad").startswith("SAME")
 
 
+def pool_in_floats(node: Node) -> NewNodes:
+    """Repair a MaxPool of 8-bit integers, none of which is the lowest float."""
+    new = Writer(node)
+    maxima, indices = new.again([new.barrier(new.cast(node.input(0), np.float32))])
+    return new.giving(new.cast(maxima, new.dtype), indices)
+
+
 def pad_before_pooling(node: Node) -> NewNodes:
     """Repair a pool, by padding the input so that whole windows cover it."""
     dtype = node.dtype()
@@ -131,6 +138,12 @@ def _write_element_indices(new: Writer) -> str:
 
 
 RULES = (
+    ui.Defect(
+        "MaxPool",
+        "it gives a channel's first index for a window that holds only the lowest integer",
+        when=lambda node: node.output(_INDICES) and node.dtype() in ("int8", "uint8"),
+        repair=pool_in_floats,
+    ),
     ui.Defect(
         "MaxPool",
         "it keeps a last window that lies wholly outside the input",

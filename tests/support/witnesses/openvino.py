@@ -16,6 +16,7 @@ SEEN_ONLY_WITH_AVX512 = (
     "it fuses arithmetic into a reduction",
     "it mixes up its memory layouts where a result",
     "it takes NaN",
+    "it writes out the branch",
     "its integer kernel mixes up",
 )
 SEEN_ONLY_WITHOUT_AVX512 = (
@@ -471,6 +472,21 @@ WITNESSES = {
         f32([[[[0, 9], [1, 2]]]]),
         i64([[[[2]]]]),
     ),
+    "it gives a channel's first index": case(
+        "(uint8[1, 1, 2, 4] x) => (int64[1, 1, 1, 2] y)",
+        "m, y = MaxPool<kernel_shape = [2, 2], strides = [2, 2]>(x)",
+        np.uint8([[[[0, 9, 0, 0], [1, 2, 0, 0]]]]),
+        i64([[[[1, 2]]]]),
+    ),
+    "it writes out the branch": case(
+        "(int32[2, 4, 3] x) => (int32[2, 3] y)",
+        "t = ReduceSum<keepdims = 0>(x, axes)  y = If(c) <"
+        "then_branch = a () => (int32[2, 3] p) { p = Abs(t) }, else_branch = b () => (int32[2, 3] q) { q = Neg(t) }>",
+        np.arange(24, dtype=i32).reshape(2, 4, 3),
+        -i32([[18, 22, 26], [66, 70, 74]]),
+        axes=i64([1]),
+        c=np.array(False),
+    ),
     "it lacks half_pixel_symmetric": "resize_upsample_scales_linear_half_pixel_symmetric",
     "it divides by a rounded scale": case(
         "(float[1, 1, 1, 20] x) => (float[1, 1, 1, 6] y)",
@@ -549,15 +565,27 @@ WITNESSES = {
     "it fuses the division": case(
         "(float[n] x) => (int64 y)", "s = Size(x)  y = Div(s, k)", np.zeros(5, f32), np.array(1, i64), k=i64(3)
     ),
-    "it crashes on fusing a normalisation": case(
-        "(float[1, 2, 2] x, float[2, 1] z) => (float[1, 2, 2] y)",
-        "g = GroupNormalization<num_groups = 2, epsilon = 3.0>(x, s, b)  y = Sub(g, z)",
-        {"x": f32([[[-1, 1], [1, -1]]]), "z": f32([[1], [2]])},
-        f32([[[-1, 1], [1, -3]]]),
-        21,
-        s=f32([2, 4]),
-        b=f32([1, 1]),
-    ),
+    "it crashes on fusing a normalisation": [
+        case(
+            "(float[1, 2, 2] x, float[2, 1] z) => (float[1, 2, 2] y)",
+            "g = GroupNormalization<num_groups = 2, epsilon = 3.0>(x, s, b)  y = Sub(g, z)",
+            {"x": f32([[[-1, 1], [1, -1]]]), "z": f32([[1], [2]])},
+            f32([[[-1, 1], [1, -3]]]),
+            21,
+            s=f32([2, 4]),
+            b=f32([1, 1]),
+        ),
+        case(
+            "(float x) => (float[4, 4, 4] y)",
+            "g = GroupNormalization<num_groups = 4, epsilon = 3.0>(fixed, s, s)  y = Clip(g, x, highest)",
+            np.array(1.5, f32),
+            np.tile(f32([1.5, 2.5]), (4, 4, 2)),
+            21,
+            fixed=np.tile(f32([-1, 1]), (4, 4, 2)),
+            s=f32([2, 2, 2, 2]),
+            highest=f32(2.5),
+        ),
+    ],
     "it mixes up shared weights": case(
         "(float[2, 6] x) => (float[2, 6] y)",
         "a = MatMul(x, w)  y = Gemm<transB = 1>(a, w)",
