@@ -26,7 +26,7 @@ SECTIONS = ("Operator cases", "Random graphs", "Rules", "Operators")
 ENGINES = ("ort", "openvino")
 REFERENCE = "reference"
 RANDOM_GRAPHS = 5000
-RANDOM_SEED = 2718
+RANDOM_SEED = 16180
 """Once a rule has been written from a failure of this seed, the next measurement needs another."""
 
 
