@@ -107,6 +107,7 @@ def random_section(count, seed):
         "Random graphs": [
             f"These are {count:,} [random graphs](conformance.md#random-graphs): `{command}`. {measured_on()}",
             totals("random", runs | extra_rows),
+            "The seed was new when they ran. Failures get rules afterwards, so the same command may find fewer now.",
         ]
     }
 

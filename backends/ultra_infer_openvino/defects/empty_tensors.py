@@ -199,6 +199,20 @@ def reshape_nothing(node: Node) -> NewNodes:
     return new.giving(_zeros(new, new.op("Gather", lengths, sources), node.dtype()))
 
 
+def _splits_nothing_off_a_dynamic_axis(node: Node) -> bool:
+    """ONNX infers no lengths along such an axis, so the other rules here would not see the empty part."""
+    lengths, shape = node.constant(1), node.shape()
+    return lengths is not None and 0 in lengths and shape is not None and shape[node.attribute("axis")] < 0
+
+
+def split_by_computed_lengths(node: Node) -> NewNodes:
+    """Repair a Split, by computing each length of 0 at the call, so that the engine cannot count on it."""
+    new = Writer(node)
+    values, lengths = node.proto.input
+    remainder = new.op("Sub", new.sizes(values, [node.attribute("axis")]), new.reduce("ReduceSum", lengths, [0]))
+    return new.giving(*new.again([values, new.op("Where", new.op("Equal", lengths, 0), remainder, lengths)]))
+
+
 def _selects_nothing(node: Node) -> bool:
     condition = node.constant(1)
     return condition is not None and not condition.any()
@@ -312,6 +326,12 @@ RULES = (
         "it loses a dynamic length of a tensor that is always empty",
         when=lambda node: _is_always_empty(node, 0) and (node.op_type == "Transpose" or _listed_axes(node)),
         repair=reshape_nothing,
+    ),
+    ui.Defect(
+        "Split",
+        "it loses other lengths of a part that it knows to be empty",
+        when=_splits_nothing_off_a_dynamic_axis,
+        repair=split_by_computed_lengths,
     ),
     ui.Defect(
         "Compress", "it crashes on a stored condition that selects nothing", when=_selects_nothing, repair=slice_nothing

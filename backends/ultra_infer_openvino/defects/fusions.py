@@ -9,6 +9,7 @@ from ultra_infer_openvino.defects.neighbours import (
     FLOATS,
     comes_from,
     depends_on_the_call,
+    output_shape,
     producer_type,
     reaches,
     reads_floats,
@@ -136,8 +137,14 @@ def _scales_a_convolution_off_its_channels(node: Node) -> bool:
 
 
 def _scales_product_with_a_vector(node: Node) -> bool:
-    is_scaled = any(reader.op_type in ("Div", "Mul") for reader, _ in node.consumers())
-    return is_scaled and node.dtype() in FLOATS and len(node.shape(1) or ()) == 1
+    """The engine moves a factor before a summand, so one may lie between the product and the factor."""
+    if len(node.shape(1) or ()) != 1 or node.dtype() not in FLOATS:
+        return False
+    return any(reader.op_type in ("Div", "Mul") for reader in reaches(node, through=("Add", "Sub")))
+
+
+def _gives_one_last_index(node: Node) -> bool:
+    return bool(node.attribute("select_last_index", 0)) and output_shape(node) == ()
 
 
 def _is_quantised_next(node: Node) -> bool:
@@ -269,6 +276,12 @@ RULES = (
         "MatMul",
         "it folds a factor into an operand that is a vector, as if that were a matrix",
         when=_scales_product_with_a_vector,
+        repair=keep_apart,
+    ),
+    ui.Defect(
+        "ArgMax ArgMin",
+        "it merges arithmetic into the search for a last index, and loses the axes that the arithmetic adds",
+        when=_gives_one_last_index,
         repair=keep_apart,
     ),
     ui.Defect(

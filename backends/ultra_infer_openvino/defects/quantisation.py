@@ -4,7 +4,7 @@ import numpy as np
 
 import ultra_infer as ui
 from ultra_infer.graph import SATURATION, Node, Replacement
-from ultra_infer_openvino.defects.neighbours import depends_on_the_call, producer_type, reaches
+from ultra_infer_openvino.defects.neighbours import MOVERS, comes_from, depends_on_the_call, producer_type, reaches
 from ultra_infer_openvino.defects.writer import NewNodes, Writer, keep_apart, keep_apart_from_input
 
 _ZERO_POINT = 2
@@ -60,7 +60,8 @@ def _may_round_the_other_way(node: Node) -> bool:
 
 def _scales_the_summed_axis(node: Node) -> bool:
     """Return whether a DequantizeLinear has a scale for each step of the sum in a matrix product that it feeds."""
-    if not node.stored_type(0) or node.attribute("block_size", 0):
+    # The weights need not be stored as they are: the repair for CPUs without VNNI computes unsigned ones from them.
+    if depends_on_the_call(node, 0) or node.attribute("block_size", 0):
         return False
     shape, scale_shape = node.shape(0) or (), node.shape(1) or ()
     if len(shape) < 2 or scale_shape in ((), (1,)):
@@ -163,6 +164,14 @@ def _reads_values_with_a_zero_point(node: Node) -> bool:
     return zero_point is None or bool(zero_point.any())
 
 
+def _may_reduce_the_middle_of_three_dequantised_axes(node: Node) -> bool:
+    if len(node.shape() or (0, 0, 0)) != 3:
+        return False
+    axes = node.constant(1) if node.input(1) else np.array(node.attribute("axes", [1]))
+    may_reduce_the_middle = axes is None or bool((axes % 3 == 1).any())
+    return may_reduce_the_middle and comes_from(node, ("DequantizeLinear",), through=MOVERS | {"MaxPool", "Relu"})
+
+
 def _clips_away_from_zero_before_quantising(node: Node) -> bool:
     """A quantised range always holds zero, so only such bounds can lie wholly outside it."""
     lowest, highest = node.constant(1), node.constant(2)
@@ -250,6 +259,12 @@ RULES = (
         "AveragePool",
         "it can lose the zero point when it averages quantised values",
         when=_reads_values_with_a_zero_point,
+        repair=keep_apart_from_input,
+    ),
+    ui.Defect(
+        "ReduceMean ReduceSum",
+        "it reduces quantised values along the middle of three axes, and writes only the first row",
+        when=_may_reduce_the_middle_of_three_dequantised_axes,
         repair=keep_apart_from_input,
     ),
     ui.Defect(

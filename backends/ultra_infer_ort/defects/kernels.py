@@ -10,6 +10,9 @@ _SUB_BYTE_INTEGERS = ("int2", "uint2", "int4", "uint4")
 
 _FIRST_OPSET_WITH_SCALES_BY_CHANNEL = 21
 
+_FIRST_OPSET_WITHOUT_A_LOG_SUM_EXP_KERNEL = 28
+"""From this one on, the engine computes ReduceLogSumExp by ONNX's formula, which takes each power as it is."""
+
 _ATTENTION_SCORES_OUTPUT = 3
 _SCORES_WITH_MASK = 2
 """The `qk_matmul_output_mode` of Attention in which its scores come out with the mask added."""
@@ -143,6 +146,12 @@ DEFECTS = (
         when=lambda node: _has_small_results_magnified(node) and node.dtype() == "float32",
         repair=repairs.sigmoid_by_exp,
         devices=("cpu",),
+    ),
+    ui.Defect(
+        "ReduceLogSumExp",
+        "its powers overflow, since it does not subtract the largest value first",
+        when=lambda node: node.opset >= _FIRST_OPSET_WITHOUT_A_LOG_SUM_EXP_KERNEL,
+        repair=repairs.log_sum_exp_around_the_maximum,
     ),
     ui.Defect(
         "Resize",

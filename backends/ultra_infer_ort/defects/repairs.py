@@ -128,6 +128,21 @@ def normalising_batch_in_steps(node: Node) -> list[onnx.NodeProto] | None:
     return new.giving(new.cast(result, dtype), updated(old_mean, mean), updated(old_variance, variance))
 
 
+def log_sum_exp_around_the_maximum(node: Node) -> list[onnx.NodeProto]:
+    """Return a ReduceLogSumExp that subtracts the maximum before it takes powers, and adds it to the result."""
+    new = Replacement(node)
+    x, *axes = node.proto.input
+
+    def finite_maximum(keepdims: int) -> str:
+        no_op = node.attribute("noop_with_empty_axes")
+        maximum = new.op("ReduceMax", x, *axes, keepdims=keepdims, noop_with_empty_axes=no_op)
+        # Subtracting infinity from itself would give NaN.
+        return new.op("Where", new.op("IsInf", maximum), new.op("CastLike", 0.0, x), maximum)
+
+    (logarithm,) = new.again([new.op("Sub", x, finite_maximum(keepdims=1)), *axes])
+    return new.giving(new.op("Add", logarithm, finite_maximum(node.attribute("keepdims"))))
+
+
 def indices_without_rows(node: Node) -> list[onnx.NodeProto]:
     """Return the NonZero of a scalar. Its result has a row for each axis, and so none."""
     new = Replacement(node)

@@ -25,6 +25,26 @@ CASES = {
         w=2 * np.eye(3, dtype=f32),
         k=f32([[[10, 20, 30]]]),
     ),
+    "a normalisation of stored values, clipped at a given bound": case(
+        """(float x) => (float[4, 4, 4] y) {
+            g = GroupNormalization<num_groups = 4, epsilon = 3.0>(fixed, s, s)  y = Clip(g, x, highest) }""",
+        np.array(1.5, f32),
+        np.tile(f32([1.5, 2.5]), (4, 4, 2)),
+        21,
+        fixed=np.tile(f32([-1, 1]), (4, 4, 2)),
+        s=f32([2, 2, 2, 2]),
+        highest=f32(2.5),
+    ),
+    # On a CPU without VNNI, two rules repair these weights, one after the other.
+    "quantised activations times large weights with a scale for each row": case(
+        """(int8[2, 4] x) => (float[2, 5] y) {
+            a = DequantizeLinear(x, half)  w = DequantizeLinear<axis = 0>(q, s)  y = MatMul(a, w) }""",
+        np.full((2, 4), 2, np.int8),
+        np.full((2, 5), 1500, f32),
+        q=np.full((4, 5), 100, np.int8),
+        s=f32([1, 2, 4, 8]),
+        half=f32(0.5),
+    ),
     "a split into unequal parts": case(
         "(float[n] x) => (float[?] a, float[?] b, float[?] c) { a, b, c = Split<num_outputs = 3>(x) }",
         f32([1, 2, 3, 4, 5]),

@@ -27,7 +27,9 @@ SEEN_ONLY_WITHOUT_AVX512 = (
     "it fails or crashes on resizing",
     "it fuses a value for each channel",
     "it fuses the division",
+    "it merges arithmetic into the search",
     "it mixes up shared weights",
+    "it reduces quantised values",
     "it shifts bytes",
 )
 NEEDS_A_SECOND_CALL = ("where it drops the only node",)  # test_openvino.py makes that call.
@@ -227,6 +229,14 @@ WITNESSES = {
         np.zeros((2, 1, 0), f32),
         a=i64([1]),
     ),
+    "it loses other lengths": case(
+        "(float[a, 1, b] x) => (float[?, ?] y)",
+        "all, nothing = Split<axis = -1>(x, lengths)  y = Squeeze(nothing, axes)",
+        np.ones((6, 1, 2), f32),
+        np.zeros((6, 0), f32),
+        lengths=i64([2, 0]),
+        axes=i64([1]),
+    ),
     "it takes a length of 0": case(
         "(float[a, b, c] x) => (float[?, ?] y)", "y = Flatten<axis = 2>(x)", np.zeros((3, 0, 2), f32), NOTHING, 11
     ),
@@ -330,6 +340,22 @@ WITNESSES = {
         21,
         q=np.ones((4, 4), np.int8),
         s=f32([1, 2, 4, 8]),
+    ),
+    "it reduces quantised values": case(
+        "(float[3, 4, 5] x) => (float[3, 5] y)",
+        "q = QuantizeLinear(x, s, z)  d = DequantizeLinear(q, s, z)  y = ReduceSum<keepdims = 0>(d, axes)",
+        SIGNALS.reshape(3, 4, 5),
+        SIGNALS.reshape(3, 4, 5).sum(axis=1),
+        s=f32(0.5),
+        z=np.int8(0),
+        axes=i64([1]),
+    ),
+    "it merges arithmetic into the search": case(
+        "(float[3] x) => (int64[1] y)",
+        "i = ArgMax<keepdims = 0, select_last_index = 1>(x)  y = Div(i, k)",
+        f32([5, 1, 5]),
+        i64([2]),
+        k=i64([1]),
     ),
     "it takes an attribute of zero": case(
         "(float[1] x) => (float[1] y)", "y = HardSigmoid<alpha = 0.25, beta = 0.0>(x)", f32([1]), f32([0.25])
@@ -565,27 +591,15 @@ WITNESSES = {
     "it fuses the division": case(
         "(float[n] x) => (int64 y)", "s = Size(x)  y = Div(s, k)", np.zeros(5, f32), np.array(1, i64), k=i64(3)
     ),
-    "it crashes on fusing a normalisation": [
-        case(
-            "(float[1, 2, 2] x, float[2, 1] z) => (float[1, 2, 2] y)",
-            "g = GroupNormalization<num_groups = 2, epsilon = 3.0>(x, s, b)  y = Sub(g, z)",
-            {"x": f32([[[-1, 1], [1, -1]]]), "z": f32([[1], [2]])},
-            f32([[[-1, 1], [1, -3]]]),
-            21,
-            s=f32([2, 4]),
-            b=f32([1, 1]),
-        ),
-        case(
-            "(float x) => (float[4, 4, 4] y)",
-            "g = GroupNormalization<num_groups = 4, epsilon = 3.0>(fixed, s, s)  y = Clip(g, x, highest)",
-            np.array(1.5, f32),
-            np.tile(f32([1.5, 2.5]), (4, 4, 2)),
-            21,
-            fixed=np.tile(f32([-1, 1]), (4, 4, 2)),
-            s=f32([2, 2, 2, 2]),
-            highest=f32(2.5),
-        ),
-    ],
+    "it crashes on fusing a normalisation": case(
+        "(float[1, 2, 2] x, float[2, 1] z) => (float[1, 2, 2] y)",
+        "g = GroupNormalization<num_groups = 2, epsilon = 3.0>(x, s, b)  y = Sub(g, z)",
+        {"x": f32([[[-1, 1], [1, -1]]]), "z": f32([[1], [2]])},
+        f32([[[-1, 1], [1, -3]]]),
+        21,
+        s=f32([2, 4]),
+        b=f32([1, 1]),
+    ),
     "it mixes up shared weights": case(
         "(float[2, 6] x) => (float[2, 6] y)",
         "a = MatMul(x, w)  y = Gemm<transB = 1>(a, w)",
@@ -694,14 +708,25 @@ WITNESSES = {
         s=i64([0, 2]),
         ones=i64([1, 1, 1]),
     ),
-    "it folds a factor": case(
-        "(float[2, 2] x) => (float[2] y)",
-        "m = MatMul(x, v)  y = Mul(m, k)",
-        ROWS,
-        f32([3, 90]),
-        v=f32([1, 2]),
-        k=f32([1, 10]),
-    ),
+    "it folds a factor": [
+        case(
+            "(float[2, 2] x) => (float[2] y)",
+            "m = MatMul(x, v)  y = Mul(m, k)",
+            ROWS,
+            f32([3, 90]),
+            v=f32([1, 2]),
+            k=f32([1, 10]),
+        ),
+        case(
+            "(float[?, ?, ?] x) => (float[?, ?] y)",
+            "m = MatMul(x, v)  s = Add(m, b)  y = Mul(s, k)",
+            ROWS[None],
+            f32([[40, 110]]),
+            v=f32([1, 2]),
+            b=f32([1, 2]),
+            k=f32([10]),
+        ),
+    ],
     "it fuses a normalisation": case(
         "(float[2, 2] x) => (float[2, 2] y)",
         "s = Pow(x, two)  m = ReduceMean<axes = [-1], keepdims = 0>(s)  e = Add(m, eps)  d = Sqrt(e)  n = Div(x, d)  "

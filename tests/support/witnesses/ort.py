@@ -156,6 +156,13 @@ WITNESSES = {
     "its sigmoid loses": witness_from(
         "g (float[2] x) => (float[2] y) { s = Sigmoid(x)  y = Log(s) }", f32([-40, 0]), f32([-40, np.log(0.5)])
     ),
+    "its powers overflow": witness_from(
+        "g (float[4, 2] x) => (float[4] y) { y = ReduceLogSumExp<keepdims = 0>(x, axes) }",
+        f32([[900, 900], [-900, -900], [-np.inf, -np.inf], [np.inf, 0]]),
+        f32([900 + np.log(2), -900 + np.log(2), -np.inf, np.inf]),
+        28,
+        axes=i64([1]),
+    ),
     "it crashes on dividing": [division_by_minus_one("int32"), division_by_minus_one("int64")],
     "it crashes on transposing": [empty_einsum((2, 3, 0), (2, 4, 0)), empty_einsum((0, 3, 2), (0, 4, 2))],
     "its pooling in a blocked": witness_from(
