@@ -1,5 +1,6 @@
 """Measures what the defect rules add to a model's first load, as a share of the rest of that load."""
 
+import statistics
 import time
 from unittest import mock
 
@@ -8,11 +9,11 @@ from harness import THREADS, alone, onnx_file, report
 
 CLASSIFIERS = ("microsoft/resnet-50", "google/vit-base-patch16-224")
 BACKENDS = ("ort", "openvino")
-ROUNDS = 3
+ROUNDS = 7
 
 
-def percent_added_by_rules(path, backend):
-    """Load a model once, and return the rules' time as a percentage of the rest. Imports are not timed."""
+def load_seconds(path, backend):
+    """Load a model once, and return the time that the rules take and that of the rest. Imports are not timed."""
     from ultra_infer import Runtime, RuntimeOption
     from ultra_infer.runtime import selection, single_backend
 
@@ -32,7 +33,7 @@ def percent_added_by_rules(path, backend):
         start = time.perf_counter()
         Runtime(option)
         total_seconds = time.perf_counter() - start
-    return 100 * rule_seconds / (total_seconds - rule_seconds)
+    return rule_seconds, total_seconds - rule_seconds
 
 
 def main():
@@ -41,5 +42,8 @@ def main():
     models |= {f"PP-OCR's {role}": path for role, path in ocr.models().items()}
     for name, path in models.items():
         for backend in BACKENDS:
-            percentages = [alone(percent_added_by_rules, path, backend) for _ in range(ROUNDS)]
-            report(f"Loading {name} on {backend}", "% that the defect rules add", percentages, "<= 10")
+            rounds = [alone(load_seconds, path, backend) for _ in range(ROUNDS)]
+            percentages = [100 * rules / rest for rules, rest in rounds]
+            rules_ms, rest_ms = (1000 * statistics.median(seconds) for seconds in zip(*rounds, strict=True))
+            detail = f"{rules_ms:.0f} ms added to {rest_ms:.0f}"
+            report(f"Loading {name} on {backend}", "% that the defect rules add", percentages, "<= 10", detail)

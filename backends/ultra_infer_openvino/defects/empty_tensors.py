@@ -37,8 +37,8 @@ def _stored_empty_operands(node: Node) -> list[int]:
     if node.domain:
         return []
     lists = (1,) if node.op_type.startswith("Reduce") else _EMPTY_MEANS_NONE.get(node.op_type, ())
-    stored = [position for position in range(len(node.proto.input)) if node.stored_type(position)]
-    return [position for position in stored if position not in lists and 0 in (node.shape(position) or ())]
+    positions = range(len(node.proto.input))
+    return [position for position in positions if position not in lists and 0 in (node.stored_shape(position) or ())]
 
 
 def _is_always_empty(node: Node, position: int) -> bool:
@@ -66,10 +66,11 @@ def _has_a_body_that_reads_nothing(node: Node) -> bool:
 
 
 def _has_always_empty_result(node: Node) -> bool:
-    if node.domain or len(node.proto.output) != 1 or node.op_type in ("Constant", "ConstantOfShape"):
+    if node.op_type in ("Constant", "ConstantOfShape") or node.domain or len(node.proto.output) != 1:
         return False
-    has_empty_input = any(_is_always_empty(node, position) for position in range(len(node.proto.input)))
-    return has_empty_input and min(output_shape(node) or [-1]) == 0
+    if min(output_shape(node) or [-1]) != 0:
+        return False
+    return any(_is_always_empty(node, position) for position in range(len(node.proto.input)))
 
 
 def _joins_tensors_that_are_empty_across(node: Node) -> bool:

@@ -1,6 +1,7 @@
 """This module answers the questions that several families of rules ask about a node and the nodes around it."""
 
 from collections.abc import Collection, Iterator
+from weakref import WeakSet
 
 from ultra_infer.graph import Node
 
@@ -17,6 +18,9 @@ _POST_OPERATIONS = frozenset(
     | {"HardSigmoid", "HardSwish", "Identity", "LeakyRelu", "Mish", "Mul", "Neg", "Pow", "PRelu", "QuantizeLinear"}
     | {"Relu", "Round", "Sigmoid", "Softplus", "Sqrt", "Sub", "Sum", "Swish", "Tanh"}
 )
+
+_KNOWN_TO_DEPEND_ON_THE_CALL: WeakSet[Node] = WeakSet()
+"""A search ends at these nodes. Without them, each layer of a deep model would search back to its inputs."""
 
 
 def reads_floats(node: Node) -> bool:
@@ -93,7 +97,9 @@ def depends_on_the_call(node: Node, position: int) -> bool:
         if not reader.input(index) or reader.stored_type(index):
             continue
         producer = reader.producer(index)
-        if producer is None or producer.op_type in ("If", "Loop", "Scan"):
+        if producer is None or producer.op_type in ("If", "Loop", "Scan") or producer in _KNOWN_TO_DEPEND_ON_THE_CALL:
+            if asked_about := node.producer(position):
+                _KNOWN_TO_DEPEND_ON_THE_CALL.add(asked_about)
             return True
         if producer not in visited:
             visited.add(producer)

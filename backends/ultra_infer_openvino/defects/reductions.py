@@ -59,24 +59,26 @@ def _follows_new_axes_of_length_1(node: Node) -> bool:
 
 def _is_scaled_by_channel_outside_an_image(node: Node) -> bool:
     is_image = len(node.shape() or ()) in (4, 5)
+    if is_image:
+        return False
     if any(reader.op_type == "BatchNormalization" for reader, _ in node.consumers()):
-        return not is_image
+        return True
     for operation in post_operations(node):
         operand_shapes = [operation.shape(position) for position in range(len(operation.proto.input))]
         is_stored = [not depends_on_the_call(operation, position) for position in range(len(operand_shapes))]
         if any(stored and max(shape or [1]) > 1 for stored, shape in zip(is_stored, operand_shapes, strict=True)):
-            return not is_image
+            return True
     return False
 
 
 def _has_integer_result_that_is_divided(node: Node) -> bool:
-    is_divided = any(operation.op_type == "Div" for operation in post_operations(node))
-    return is_divided and "int" in (node.output_dtype() or "")
+    is_integer = "int" in (node.output_dtype() or "")
+    return is_integer and any(operation.op_type == "Div" for operation in post_operations(node))
 
 
 def _has_integer_result_with_post_operations(node: Node) -> bool:
     """An input of at most two axes is reduced right, which spares the sums of masks and shapes."""
-    if not any(post_operations(node)) or "int" not in (node.output_dtype() or ""):
+    if "int" not in (node.output_dtype() or "") or not any(post_operations(node)):
         return False
     return len(node.shape() or (0, 0, 0)) > 2
 
