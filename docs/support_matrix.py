@@ -92,16 +92,16 @@ def with_verifying(backend, seed, numbers, verify):
 
 def random_section(count, seed):
     runs = {name: run_random(ui.RuntimeOption(backend=name), count, seed) for name in (*ENGINES, REFERENCE)}
+    extra_rows = {}
     for name, results in runs.items():
-        for result in results:
-            if result.outcome in FAILURES:
-                print(f"{name}: {result.outcome}: {result.case}: {result.detail}")  # noqa: T201
-    extra_rows = {
-        f"{name}, its failures again with `verify={verify}`": with_verifying(name, seed, numbers, verify)
-        for name, results in runs.items()
-        if (numbers := [number for number, result in enumerate(results) if result.outcome in FAILURES])
-        for verify in ("first", 1)
-    }
+        failures = {number: result for number, result in enumerate(results) if result.outcome in FAILURES}
+        if not failures:
+            continue
+        for result in failures.values():
+            print(f"{name}: {result.outcome}: {result.case}: {result.detail}")  # noqa: T201
+        for verify in ("first", 1):
+            title = f"{name}, its failures again with `verify={verify}`"
+            extra_rows[title] = with_verifying(name, seed, list(failures), verify)
     command = f"ultra-infer conformance --backend NAME --random {count} --seed {seed}"
     return {
         "Random graphs": [

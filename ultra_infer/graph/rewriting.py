@@ -108,7 +108,10 @@ class Replacement:
 
         The copy keeps every attribute that is not in `changed`. One that is changed to None is dropped.
         """
-        original = self._original.proto
+        return self._add_copy(self._original.proto, inputs, changed)
+
+    def _add_copy(self, original: onnx.NodeProto, inputs: Sequence[Operand], changed: Mapping[str, Any]) -> list[str]:
+        """Add a copy of any node, as `again` does for the one that is being replaced."""
         self.op_n(len(original.output), original.op_type, *inputs, domain=original.domain, **changed)
         copy = self._new_nodes[-1]
         copy.attribute.extend(attribute for attribute in original.attribute if attribute.name not in changed)

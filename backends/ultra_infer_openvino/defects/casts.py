@@ -9,6 +9,9 @@ from ultra_infer_openvino.defects.neighbours import FLOATS, MOVERS, reaches, rea
 from ultra_infer_openvino.defects.writer import NewNodes, Writer, keep_apart_from_input
 from ultra_infer_openvino.integers import ACCUMULATIONS, NARROWED_DTYPES, computes_on_data, integer_nodes_downstream
 
+_WIDE_RANGE_FLOATS = ("float32", "float64", "bfloat16")
+"""The floats that can hold values too large for the engine's integers. float16 ends at 65,504."""
+
 _HIGH_BYTE_TYPES = {"int16": np.int8, "uint16": np.uint8}
 """For each 16-bit integer, the type of its upper half."""
 
@@ -26,12 +29,12 @@ def _reads_or_writes_float64(node: Node) -> bool:
 def _casts_float_data_to_wide_integer(node: Node) -> bool:
     if node.output_dtype() not in NARROWED_DTYPES:
         return False
-    return node.dtype() in ("float32", "float64", "bfloat16") and computes_on_data(node)
+    return node.dtype() in _WIDE_RANGE_FLOATS and computes_on_data(node)
 
 
 def _casts_float_data_to_integers_that_are_summed(node: Node) -> bool:
     """Integer inputs are checked at each call, but nothing limits the size of those that are made from floats."""
-    if node.output_dtype() != "int32" or node.dtype() not in ("float32", "float64", "bfloat16"):
+    if node.output_dtype() != "int32" or node.dtype() not in _WIDE_RANGE_FLOATS:
         return False
     readers = integer_nodes_downstream(node.consumers())
     return any(reader.op_type in ACCUMULATIONS for reader in readers) and computes_on_data(node)

@@ -4,7 +4,7 @@ import numpy as np
 
 import ultra_infer as ui
 from ultra_infer.graph import Node
-from ultra_infer_openvino.defects.neighbours import depends_on_the_call, post_operations
+from ultra_infer_openvino.defects.neighbours import depends_on_the_call, other_summands, post_operations
 from ultra_infer_openvino.defects.writer import NewNodes, Writer, keep_apart
 
 _WEIGHTS, _BIAS = 1, 2
@@ -51,15 +51,20 @@ def _is_summed_from_one_dynamic_channel(node: Node) -> bool:
     weights_shape = node.stored_shape(_WEIGHTS)
     if node.attribute("group") != 1 or not weights_shape or weights_shape[1] != 1:
         return False
-    *_, last = node, *post_operations(node)
-    sums = [(reader, position) for reader, position in last.consumers() if reader.op_type in ("Add", "Sub")]
-    has_given_summand = any(depends_on_the_call(reader, 1 - position) for reader, position in sums)
-    return has_given_summand and min(node.shape() or [-1]) < 0
+    fused_nodes = [node, *post_operations(node)]
+    summands = other_summands(fused_nodes[-1])
+    if not any(depends_on_the_call(reader, position) for reader, position in summands):
+        return False
+    shape = node.shape()
+    return not shape or min(shape) < 0
 
 
 def _has_one_channel_that_is_expanded(node: Node) -> bool:
     is_expanded = any(reader.op_type == "Expand" and position == 0 for reader, position in node.consumers())
-    return is_expanded and (node.shape(_WEIGHTS) or (1, 1))[1] == 1
+    if not is_expanded:
+        return False
+    weights_shape = node.shape(_WEIGHTS)
+    return not weights_shape or weights_shape[1] == 1
 
 
 RULES = (

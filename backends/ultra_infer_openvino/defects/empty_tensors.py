@@ -201,7 +201,10 @@ def reshape_nothing(node: Node) -> NewNodes:
 
 
 def _splits_nothing_off_a_dynamic_axis(node: Node) -> bool:
-    """ONNX infers no lengths along such an axis, so the other rules here would not see the empty part."""
+    """Return whether a Split of a dynamic axis has a stored length of 0.
+
+    ONNX infers no lengths along such an axis, so the other rules here would not see that this part is empty.
+    """
     lengths, shape = node.constant(1), node.shape()
     return lengths is not None and 0 in lengths and shape is not None and shape[node.attribute("axis")] < 0
 

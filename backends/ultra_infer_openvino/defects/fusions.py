@@ -137,9 +137,9 @@ def _scales_a_convolution_off_its_channels(node: Node) -> bool:
 
 
 def _scales_product_with_a_vector(node: Node) -> bool:
-    """The engine moves a factor before a summand, so one may lie between the product and the factor."""
     if len(node.shape(1) or ()) != 1 or node.dtype() not in FLOATS:
         return False
+    # The engine rewrites (product + b) * k as product * k + b * k, so a factor behind a sum counts too.
     return any(reader.op_type in ("Div", "Mul") for reader in reaches(node, through=("Add", "Sub")))
 
 

@@ -20,7 +20,10 @@ _POST_OPERATIONS = frozenset(
 )
 
 _KNOWN_TO_DEPEND_ON_THE_CALL: WeakSet[Node] = WeakSet()
-"""A search ends at these nodes. Without them, each layer of a deep model would search back to its inputs."""
+"""The nodes for whose result `depends_on_the_call` has returned True.
+
+A later search stops at them. Otherwise each layer of a deep model would search all the way back to the model's inputs.
+"""
 
 
 def reads_floats(node: Node) -> bool:
@@ -55,6 +58,11 @@ def reaches(node: Node, through: Collection[str]) -> list[Node]:
             found.update(dict.fromkeys(readers))
             pending += readers
     return list(found)
+
+
+def other_summands(node: Node) -> list[tuple[Node, int]]:
+    """Return each Add or Sub that reads the node's result, with the position of its other operand."""
+    return [(reader, 1 - position) for reader, position in node.consumers() if reader.op_type in ("Add", "Sub")]
 
 
 def post_operations(node: Node) -> Iterator[Node]:

@@ -57,7 +57,11 @@ def _has_misplaced_indices(node: Node) -> bool:
 
 
 def pool_in_floats(node: Node) -> NewNodes:
-    """Repair a MaxPool of 8-bit integers, none of which is the lowest float."""
+    """Repair a MaxPool of 8-bit integers, by pooling them as float32.
+
+    The engine gives a wrong index for a window that holds only the lowest value of its type. No 8-bit integer is the
+    lowest float32, so no such window is left.
+    """
     new = Writer(node)
     maxima, indices = new.again([new.barrier(new.cast(node.input(0), np.float32))])
     return new.giving(new.cast(maxima, new.dtype), indices)

@@ -4,7 +4,14 @@ import numpy as np
 
 import ultra_infer as ui
 from ultra_infer.graph import SATURATION, Node, Replacement
-from ultra_infer_openvino.defects.neighbours import MOVERS, comes_from, depends_on_the_call, producer_type, reaches
+from ultra_infer_openvino.defects.neighbours import (
+    MOVERS,
+    comes_from,
+    depends_on_the_call,
+    other_summands,
+    producer_type,
+    reaches,
+)
 from ultra_infer_openvino.defects.writer import NewNodes, Writer, keep_apart, keep_apart_from_input
 
 _ZERO_POINT = 2
@@ -151,8 +158,7 @@ def _has_several_filters_for_each_dequantised_row(node: Node) -> bool:
 
 
 def _has_scales_and_a_fixed_summand(node: Node) -> bool:
-    sums = [(reader, position) for reader, position in node.consumers() if reader.op_type in ("Add", "Sub")]
-    has_fixed_summand = any(not depends_on_the_call(reader, 1 - position) for reader, position in sums)
+    has_fixed_summand = any(not depends_on_the_call(reader, position) for reader, position in other_summands(node))
     return has_fixed_summand and node.shape(1) not in ((), (1,))
 
 
@@ -165,10 +171,12 @@ def _reads_values_with_a_zero_point(node: Node) -> bool:
 
 
 def _may_reduce_the_middle_of_three_dequantised_axes(node: Node) -> bool:
-    if len(node.shape() or (0, 0, 0)) != 3:
+    shape = node.shape()
+    if shape and len(shape) != 3:
         return False
-    axes = node.constant(1) if node.input(1) else np.array(node.attribute("axes", [1]))
-    may_reduce_the_middle = axes is None or bool((axes % 3 == 1).any())
+    # The axes are an input or an attribute, by operator set. They are None if they are computed or left out.
+    axes = node.constant(1) if node.input(1) else node.attribute("axes")
+    may_reduce_the_middle = axes is None or 1 in axes or -2 in axes
     return may_reduce_the_middle and comes_from(node, ("DequantizeLinear",), through=MOVERS | {"MaxPool", "Relu"})
 
 

@@ -77,10 +77,11 @@ def _has_integer_result_that_is_divided(node: Node) -> bool:
 
 
 def _has_integer_result_with_post_operations(node: Node) -> bool:
-    """An input of at most two axes is reduced right, which spares the sums of masks and shapes."""
     if "int" not in (node.output_dtype() or "") or not any(post_operations(node)):
         return False
-    return len(node.shape() or (0, 0, 0)) > 2
+    # The engine is right for a vector or a matrix, so the common sums of masks and shapes need no repair.
+    shape = node.shape()
+    return not shape or len(shape) > 2
 
 
 RULES = (

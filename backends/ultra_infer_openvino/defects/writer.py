@@ -82,11 +82,7 @@ class Writer(Replacement):
 
     def copy_of(self, other: onnx.NodeProto, inputs: Sequence[str]) -> list[str]:
         """Add a copy of any node that reads `inputs`, and return its outputs. One that is left out stays so."""
-        outputs = self.op_n(len(other.output), other.op_type, *inputs, domain=other.domain)
-        copy = self._new_nodes[-1]
-        copy.attribute.extend(other.attribute)
-        copy.output[:] = [new_name if name else "" for name, new_name in zip(other.output, outputs, strict=True)]
-        return list(copy.output)
+        return self._add_copy(other, inputs, changed={})
 
     def loop_body(self, write: Callable[..., Sequence[str]], state_types: Sequence[tuple[str, int]]) -> onnx.GraphProto:
         """Return the body for a Loop. `write` gets the names of its inputs, and returns its outputs.
