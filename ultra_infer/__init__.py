@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from ultra_infer.contract.defects import Defect
     from ultra_infer.contract.device_buffer import DeviceBuffer
     from ultra_infer.contract.option import RuntimeOption
+    from ultra_infer.contract.slot_constants import SlotConstants
     from ultra_infer.contract.state import State, StateSpec, StateTensor
     from ultra_infer.deploy.loading import load
     from ultra_infer.generation.config import GenerationConfig
@@ -75,6 +76,7 @@ __all__ = [
     "RuntimeOption",
     "Sampler",
     "ShapeRange",
+    "SlotConstants",
     "State",
     "StateSpec",
     "StateTensor",
@@ -117,6 +119,7 @@ _MODULE_BY_NAME = {
     "RuntimeOption": "contract.option",
     "Sampler": "generation.sampling",
     "ShapeRange": "ir.shapes",
+    "SlotConstants": "contract.slot_constants",
     "State": "contract.state",
     "StateSpec": "contract.state",
     "StateTensor": "contract.state",

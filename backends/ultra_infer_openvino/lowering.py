@@ -45,7 +45,7 @@ def find_fusable_decoder(graph: ui.Graph) -> FusableDecoder | None:
     spec = ui.StateSpec.from_metadata(graph.metadata)
     if spec is None:
         return None
-    matches = (cached_attention(node, spec, variants=True) for node in nodes_of(graph))
+    matches = (cached_attention(node, spec, variants=True, biased=True) for node in nodes_of(graph))
     layers = [attention for attention in matches if attention is not None]
     key_position_names = {attention.key_positions for attention in layers}
     covers_all_state = 2 * len(layers) == len(spec.tensors)  # A layer has two state tensors: its keys and its values.
@@ -67,7 +67,9 @@ def _log_unfused_attention(graph: ui.Graph, spec: ui.StateSpec) -> None:
     attention_nodes = [node for node in nodes_of(graph) if node.op_type == "Attention"]
     if not attention_nodes:
         return
-    unknown_nodes = [node for node in attention_nodes if cached_attention(node, spec, variants=True) is None]
+    unknown_nodes = [
+        node for node in attention_nodes if cached_attention(node, spec, variants=True, biased=True) is None
+    ]
     if unknown_nodes:
         reason = f"the node {unknown_nodes[0]} has a soft cap, or is not causal attention over the KV cache"
     else:
@@ -173,6 +175,8 @@ def _use_additive_mask(attention: Any, additive_masks: dict[Any, Any]) -> None:
     `additive_masks` holds those that were already made, by their boolean mask, so that layers share them.
     """
     boolean_mask = attention.input_value(_MASK)
+    if boolean_mask.get_element_type() != engine.module().Type.boolean:
+        return
     if boolean_mask not in additive_masks:
         additive_masks[boolean_mask] = engine.module().opset13.select(boolean_mask, np.float32(0), np.float32(-np.inf))
     attention.input(_MASK).replace_source_output(additive_masks[boolean_mask].output(0))

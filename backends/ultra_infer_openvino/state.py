@@ -7,11 +7,13 @@ waits in arrays of its own.
 """
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+import ultra_infer as ui
 from ultra_infer_openvino import engine
 from ultra_infer_openvino.buffers import input_ports, run_request
 from ultra_infer_openvino.chunk_reader import ChunkReader, Contents
@@ -93,6 +95,7 @@ class VariableState:
         self._batch_of_slot: dict[int, _SlotBatch] = {}
         self._waiting: dict[int, Contents] = {}
         """The keys and values of the slots that are in no batch. They may be longer than their slots."""
+        self._constants = ui.SlotConstants()
         self._new_tensor = engine.module().Tensor
 
     def step(
@@ -103,11 +106,10 @@ class VariableState:
         token_count = inputs[self._decoder.spec.tokens].shape[1]
         reader = self._chunk_reader
         if reader and len(slots) == 1 and reader.pays_for(self._lengths[slots[0]], token_count):
-            results = self._read_chunk(reader, inputs, slots[0], fetch)
-        elif len(slots) == 1 or self._has_dynamic_batch:
-            results = self._run(inputs, slots, token_count, fetch)
+            results = self._read_chunk(reader, {**inputs, **self._constants.rows(slots)}, slots[0], fetch)
         else:
-            results = self._run_slot_by_slot(inputs, slots, token_count, fetch)
+            run = partial(self._run, token_count=token_count, fetch=fetch)
+            results = self._constants.run_in_groups(run, inputs, slots, together=self._has_dynamic_batch)
         for slot in slots:
             self._lengths[slot] += token_count
         return results
@@ -131,6 +133,11 @@ class VariableState:
             self._waiting[target] = self._read(self._batch_of_slot[source], [source])[source]
         self._batch_of_slot.pop(target, None)
         self._lengths[target] = length
+        self._constants.copy(source, target)
+
+    def set_constants(self, slot: int, values: Mapping[str, NDArray[Any]]) -> None:
+        """Keep the inputs that all steps of a slot share."""
+        self._constants.set(slot, values)
 
     def close(self) -> None:
         """Free the requests, and with them the cache."""
@@ -138,6 +145,7 @@ class VariableState:
         self._chunk_reader = None
         self._batch_of_slot = {}
         self._waiting = {}
+        self._constants.clear()
 
     def _read_chunk(
         self, reader: ChunkReader, inputs: Mapping[str, NDArray[Any]], slot: int, fetch: Sequence[str]
@@ -146,15 +154,6 @@ class VariableState:
             self._move_out(self._batch_of_slot[slot], [slot])
         results, self._waiting[slot] = reader.read(inputs, self._waiting[slot], self._lengths[slot], fetch)
         return results
-
-    def _run_slot_by_slot(
-        self, inputs: Mapping[str, NDArray[Any]], slots: Sequence[int], token_count: int, fetch: Sequence[str]
-    ) -> list[NDArray[Any]]:
-        results_by_slot = []
-        for index, slot in enumerate(slots):
-            slot_inputs = {name: value[index : index + 1] for name, value in inputs.items()}
-            results_by_slot.append(self._run(slot_inputs, [slot], token_count, fetch))
-        return [np.concatenate(parts) for parts in zip(*results_by_slot, strict=True)]
 
     def _run(
         self, inputs: Mapping[str, NDArray[Any]], slots: Sequence[int], token_count: int, fetch: Sequence[str]
@@ -172,7 +171,10 @@ class VariableState:
         feed[self._decoder.key_positions] = key_positions
         feed[BEAM_INDEX] = np.array(rows, np.int32)
         feed[str(self._decoder.spec.lengths)] = lengths
-        tensors = {port: self._new_tensor(feed[name]) for name, port in self._input_ports.items()}
+        given = {name: self._new_tensor(array) for name, array in feed.items()}
+        constants = self._constants.rows(slots_by_row)
+        given |= {name: self._new_tensor(array, shared_memory=True) for name, array in constants.items()}
+        tensors = {port: given[name] for name, port in self._input_ports.items()}
 
         batch.interrupted_rows = rows  # This stays set if the call raises.
         run_request(batch.request, tensors, share_outputs=True)

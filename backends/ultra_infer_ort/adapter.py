@@ -1,5 +1,6 @@
 """`OrtBackend` implements the backend contract on ONNX Runtime. The modules beside this one do the work."""
 
+import logging
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cached_property, partial
 from pathlib import Path
@@ -18,11 +19,14 @@ from ultra_infer_ort.defects import DEFECTS
 from ultra_infer_ort.device_decoder import DeviceDecoder
 from ultra_infer_ort.device_state import DeviceState
 from ultra_infer_ort.dtypes import NATIVE
+from ultra_infer_ort.encoder_lowering import lower_encoder
 from ultra_infer_ort.lowering import lower_graph
 from ultra_infer_ort.placement import nodes_on_cpu
 from ultra_infer_ort.session import open_session, output_infos
 from ultra_infer_ort.settings import OrtSettings
 from ultra_infer_ort.state import InPlaceState
+
+logger = logging.getLogger("ultra_infer.backends.ort")
 
 
 class OrtBackend(ui.Backend):
@@ -48,6 +52,8 @@ class OrtBackend(ui.Backend):
         """Return the graph in the option's precision, and in operators that the installed engine runs well."""
         provider = providers.provider_for(option)
         fuse = provider.has_fused_operators and not option.settings("ort", OrtSettings).plain
+        if fuse and provider.is_default and option.precision != "fp16":
+            graph = lower_encoder(graph, round_activations=option.precision in ("int8", "int4"))
         return provider.lower(lower_graph(graph, option.precision, fuse))
 
     @classmethod
@@ -93,6 +99,9 @@ class OrtBackend(ui.Backend):
     def _fuse(self, graph: ui.Graph, option: ui.RuntimeOption) -> ui.Graph | None:
         """Return the graph as a fused decoder, or None if it is no decoder or cannot be fused."""
         if self._state_spec is None or option.settings("ort", OrtSettings).plain:
+            return None
+        if self._state_spec.constants and self._memory is not None:
+            logger.info("ort runs an encoder-decoder on a GPU with the default state, one sequence at a time")
             return None
         precision = option.precision or ("int8" if is_quantised(graph) else "fp32")
         dtype = self._provider.attention_dtype(precision)

@@ -104,12 +104,13 @@ def fuse_decoder(graph: ui.Graph, spec: ui.StateSpec, dtype: str, *, plain_kerne
     head_sizes = {info.name: info.shape[-1] if info.shape else 0 for info in graph.inputs}
     fused_layers: list[Node] = []
     position_names: set[str] = set()
+    biased_key_positions: set[str] = set()
     obstacles: list[str] = []
 
     def fuse(node: Node) -> NewNodes:
         if node.op_type != "Attention":
             return None
-        attention = cached_attention(node, spec, variants=True)
+        attention = cached_attention(node, spec, variants=True, biased=True)
         if attention is None:
             obstacles.append(f"the node {node} has a soft cap, or is not causal attention over the KV cache")
             return None
@@ -122,6 +123,8 @@ def fuse_decoder(graph: ui.Graph, spec: ui.StateSpec, dtype: str, *, plain_kerne
             return None
         fused_layers.append(node)
         position_names.add(attention.positions)
+        if attention.bias:
+            biased_key_positions.add(attention.key_positions)
         return _write_attention(node, attention, dtype, plain_kernels)
 
     fused_graph = replace_nodes(graph, fuse)
@@ -135,6 +138,7 @@ def fuse_decoder(graph: ui.Graph, spec: ui.StateSpec, dtype: str, *, plain_kerne
         fused_graph.model.graph.input.append(onnx.helper.make_tensor_value_info(name, onnx.TensorProto.INT32, shape))
     fused_graph = replace_nodes(fused_graph, _gather_wanted_tokens)
     fused_graph = replace_nodes(fused_graph, lambda node: _gather_at_given_positions(node, position_names))
+    fused_graph = replace_nodes(fused_graph, lambda node: _count_key_positions(node, biased_key_positions))
     fused_graph = finish_fusion(_fuse_residual_norms(replace_nodes(fused_graph, _skip_round_trip)))
     _drop_unread_inputs(fused_graph, keep=spec.tokens)
     return fused_graph
@@ -167,10 +171,12 @@ def _write_attention(node: Node, attention: CachedAttention, dtype: str, plain_k
     settings = {"num_heads": heads, "kv_num_heads": node.attribute("kv_num_heads"), "do_rotary": int(bool(rotation))}
     if attention.scale is not None:
         settings["scale"] = attention.scale
+    if attention.bias or plain_kernels:
+        no_positions = None
+        operands += [no_positions, converted(attention.bias)]
     if plain_kernels:
         # Only the plain kernels have a smooth softmax. It adds one more score for each head, which is called the sink.
-        no_positions_or_bias = [None, None]
-        operands += [*no_positions_or_bias, np.full(heads, _NEGLIGIBLE_SINK, dtype)]
+        operands.append(np.full(heads, _NEGLIGIBLE_SINK, dtype))
         settings["smooth_softmax"] = 1
     result, keys, values = new.op_n(
         3,
@@ -246,6 +252,15 @@ def _gather_at_given_positions(node: Node, position_names: set[str]) -> NewNodes
         return None
     new = Replacement(node)
     return new.giving(new.op("Gather", node.input(0), _POSITIONS, axis=node.attribute("axis", 0)))
+
+
+def _count_key_positions(node: Node, key_position_names: set[str]) -> NewNodes:
+    """Make a bias read the keys' positions as they are in this cache, where each key lies at its own position."""
+    if node.stem not in key_position_names:
+        return None
+    new = Replacement(node)
+    key_count = new.cast(new.op("Squeeze", _LONGEST_LENGTH), np.int64)
+    return new.giving(new.op("Unsqueeze", new.op("Range", 0, key_count, 1), [0]))
 
 
 def _drop_unread_inputs(graph: ui.Graph, keep: str) -> None:

@@ -6,11 +6,13 @@ rows that are adjacent, so before a batched step its slots are moved into the fi
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+import ultra_infer as ui
 from ultra_infer_ort import engine
 from ultra_infer_ort.decoder import FusedDecoder, capacity_for, next_power_of_two
 
@@ -51,6 +53,7 @@ class InPlaceState:
         self._result_names = decoder.result_names
         self._lengths = [0] * slots
         self._row_of_slot: dict[int, _CacheRow] = {}
+        self._constants = ui.SlotConstants()
 
     def step(
         self, inputs: Mapping[str, NDArray[Any]], slots: Sequence[int], fetch: Sequence[str]
@@ -58,10 +61,9 @@ class InPlaceState:
         """Append the inputs' tokens to the slots, and return the outputs named in `fetch`, with a row for each slot."""
         token_count = inputs[self._spec.tokens].shape[1]
         # The fused attention takes several tokens after a past only from one sequence at a time.
-        if len(slots) == 1 or (token_count == 1 and self._decoder.has_dynamic_batch):
-            results = self._run(inputs, slots, token_count, fetch)
-        else:
-            results = self._run_slot_by_slot(inputs, slots, token_count, fetch)
+        together = token_count == 1 and self._decoder.has_dynamic_batch
+        run = partial(self._run, token_count=token_count, fetch=fetch)
+        results = self._constants.run_in_groups(run, inputs, slots, together)
         for slot in slots:
             self._lengths[slot] += token_count
         return results
@@ -82,20 +84,17 @@ class InPlaceState:
         _copy_positions(self._row_of_slot[source], row, length)
         self._row_of_slot[target] = row
         self._lengths[target] = length
+        self._constants.copy(source, target)
+
+    def set_constants(self, slot: int, values: Mapping[str, NDArray[Any]]) -> None:
+        """Keep the inputs that all steps of a slot share."""
+        self._constants.set(slot, values)
 
     def close(self) -> None:
         """Free the cache."""
         self._session = None
         self._row_of_slot = {}
-
-    def _run_slot_by_slot(
-        self, inputs: Mapping[str, NDArray[Any]], slots: Sequence[int], token_count: int, fetch: Sequence[str]
-    ) -> list[NDArray[Any]]:
-        results_by_slot = []
-        for index, slot in enumerate(slots):
-            slot_inputs = {name: value[index : index + 1] for name, value in inputs.items()}
-            results_by_slot.append(self._run(slot_inputs, [slot], token_count, fetch))
-        return [np.concatenate(parts) for parts in zip(*results_by_slot, strict=True)]
+        self._constants.clear()
 
     def _run(
         self, inputs: Mapping[str, NDArray[Any]], slots: Sequence[int], token_count: int, fetch: Sequence[str]
@@ -111,7 +110,8 @@ class InPlaceState:
             row_order = np.argsort(rows)
             inputs = {name: value[row_order] for name, value in inputs.items()}
             lengths = [lengths[index] for index in row_order]
-        for name, value in self._decoder.feed(inputs, lengths).items():
+        constants = self._constants.rows(sorted(slots, key=lambda slot: self._row_of_slot[slot].index))
+        for name, value in self._decoder.feed({**inputs, **constants}, lengths).items():
             binding.bind_cpu_input(name, value)
         # Unless they are bound anew, the engine tries to write this step's results over the last step's.
         for name in self._result_names:

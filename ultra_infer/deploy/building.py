@@ -4,12 +4,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from ultra_infer import nn
 from ultra_infer.base.cache import Cache
 from ultra_infer.base.errors import ModelError, UltraInferError, UnsupportedError
 from ultra_infer.ir.model_file import check_model_file
 from ultra_infer.media.custom_steps import CustomStep
 from ultra_infer.media.steps import Step
 from ultra_infer.models import conversion, exporter
+from ultra_infer.models.families import installed_families
 from ultra_infer.sources import huggingface, paddlex
 from ultra_infer.sources.folder import ModelFolder
 from ultra_infer.sources.locating import model_files
@@ -28,8 +30,8 @@ class Model:
     folder: ModelFolder | None = None
     task: TaskType | None = None
     """The task that it is for, if one recognises it."""
-    is_built: bool = False
-    """Whether a model family has built its graphs, and so could build them in another precision."""
+    rebuildable_roles: tuple[str, ...] = ()
+    """The graphs that a model family has built, and could build again with weights of another precision."""
     precision_is_of_weights: bool = False
     """Whether `precision` says how its weights are stored, and not how an engine computes."""
     settings: ModelSettings | None = None
@@ -38,13 +40,28 @@ class Model:
     """The steps of that file."""
 
 
-def build_model(location: Path | ModelFolder, named: TaskType | None, precision: str | None, cache: Cache) -> Model:
+@dataclass(frozen=True)
+class WeightPrecisions:
+    """The precisions that a deployment asks for. None leaves one to the model's family."""
+
+    usual: str | None
+    by_role: Mapping[str, str]
+
+    def of(self, role: str) -> str | None:
+        """Return the precision of one graph."""
+        return self.by_role.get(role, self.usual)
+
+
+def build_model(
+    location: Path | ModelFolder, named: TaskType | None, precisions: WeightPrecisions, cache: Cache
+) -> Model:
     """Return a model's graphs, making those that are not cached. `named` is the task that the deployment names."""
     if isinstance(location, Path):
         check_model_file(location)
         return Model({MAIN: location}, task=recognise(location, named))
-    if conversion.is_buildable(location):
-        return _build_from_checkpoint(location, precision, cache)
+    architecture = _architecture_to_build(location, named)
+    if architecture is not None:
+        return _build_from_checkpoint(location, architecture, precisions, cache)
 
     task = recognise(location, named)
     folder = _export_if_needed(location, task, cache)
@@ -60,12 +77,49 @@ def build_model(location: Path | ModelFolder, named: TaskType | None, precision:
     return Model({MAIN: path}, folder, task)
 
 
-def _build_from_checkpoint(folder: ModelFolder, precision: str | None, cache: Cache) -> Model:
-    architecture = conversion.architecture_of(folder)
-    task = find_task(architecture.task, Path())
-    graph_files = conversion.convert(folder, precision, cache)
-    has_weight_precisions = bool(architecture.weight_precisions)
-    return Model(graph_files, folder, task, is_built=True, precision_is_of_weights=has_weight_precisions)
+def _architecture_to_build(folder: ModelFolder, named: TaskType | None) -> nn.Architecture | None:
+    """Return how a model family builds the folder's checkpoint, or None if its graphs must come from elsewhere."""
+    if not conversion.has_family(folder):
+        return None
+    usual = conversion.architecture_of(folder)
+    is_named = [named is not None and issubclass(named.cls, _task_of(choice).cls) for choice in _choices(usual)]
+    if any(is_named):
+        architecture = _choices(usual)[is_named.index(True)]
+    else:
+        architecture = next((choice for choice in usual.alternatives if _task_of(choice).recognises(folder)), usual)
+
+    if architecture.yields_to_onnx and model_files(folder):
+        is_for_its_task = any(is_named) if named else _task_of(architecture).recognises(folder)
+        if not is_for_its_task:
+            return None
+    return architecture if conversion.is_buildable(folder, architecture) else None
+
+
+def _choices(architecture: nn.Architecture) -> tuple[nn.Architecture, ...]:
+    return (architecture, *architecture.alternatives)
+
+
+def _task_of(architecture: nn.Architecture) -> TaskType:
+    return find_task(architecture.task, Path())
+
+
+def _build_from_checkpoint(
+    folder: ModelFolder, architecture: nn.Architecture, precisions: WeightPrecisions, cache: Cache
+) -> Model:
+    """Build the graphs in the main graph's precision. An encoder that has another is taken from a second build."""
+    precision = precisions.by_role.get(nn.DECODER) or precisions.of(MAIN)
+    graph_files = conversion.convert(folder, precision, cache, architecture)
+    if nn.ENCODER in graph_files and precisions.of(nn.ENCODER) != precision:
+        graph_files[nn.ENCODER] = conversion.convert(folder, precisions.of(nn.ENCODER), cache, architecture)[nn.ENCODER]
+
+    stored = architecture.weight_precisions
+    return Model(
+        graph_files,
+        folder,
+        _task_of(architecture),
+        rebuildable_roles=tuple(role for role in (MAIN, nn.ENCODER, nn.DECODER) if stored and role in graph_files),
+        precision_is_of_weights=bool(stored) and (nn.DECODER in graph_files or precision in (None, *stored)),
+    )
 
 
 def _export_if_needed(folder: ModelFolder, task: TaskType | None, cache: Cache) -> ModelFolder:
@@ -81,9 +135,15 @@ def _only_model_file(folder: ModelFolder) -> str:
     if not names:
         raise _why_no_model(folder)
     if len(names) > 1:
-        listed = ", ".join(names[:_FILES_LISTED])
-        raise ModelError(f"{folder.name} has several models ({listed}). Name one of the files.")
+        listed = ", ".join(sorted(names, key=len)[:_FILES_LISTED])  # The longer names are those of quantised copies.
+        raise ModelError(f"{folder.name} has several models ({listed}). {_how_to_choose(folder)}")
     return names[0]
+
+
+def _how_to_choose(folder: ModelFolder) -> str:
+    if huggingface.architecture_name(folder) in installed_families().architectures():
+        return "Name one of the files, or load the checkpoint with model.safetensors that they were exported from."
+    return "Name one of the files."
 
 
 def _why_no_model(folder: ModelFolder) -> UltraInferError:

@@ -29,8 +29,8 @@ class Deployment:
     uses: Mapping[str, "Deployment"]
     folder: ModelFolder | None
     """Where the model's own configs are, if it came with any."""
-    is_built: bool
-    """Whether a model family has built its graphs, and so could build them in another precision."""
+    rebuildable_roles: tuple[str, ...]
+    """The graphs that a model family has built, and could build again with weights of another precision."""
     labels: list[str] | None
     preprocess: Sequence[Step | CustomStep] | None
     options: Mapping[str, Any]
@@ -84,6 +84,10 @@ class Deployment:
             if isinstance(step, CustomStep):
                 paths += paths_in(step.schema, step.settings)
         return paths
+
+    def task_files(self) -> list[str]:
+        """Return the names of the further files in `folder` that decide the task's results."""
+        return self.task.cls.conventions.task_files(self.folder) if self.folder else []
 
     def code(self) -> list[Code]:
         """Return its task and its custom steps."""

@@ -9,14 +9,13 @@ from ultra_infer.base.cache import Cache
 from ultra_infer.base.errors import ConfigError
 from ultra_infer.base.settings import SettingError
 from ultra_infer.deploy import nesting
-from ultra_infer.deploy.building import Model, build_model
+from ultra_infer.deploy.building import Model, WeightPrecisions, build_model
 from ultra_infer.deploy.code import check_trust, import_steps, import_task
 from ultra_infer.deploy.deployment import Deployment
 from ultra_infer.deploy.description import Description
 from ultra_infer.deploy.graph_options import assign_roles, runtime_options
 from ultra_infer.deploy.schema import GraphSettings
 from ultra_infer.deploy.task_settings import options_with_full_paths, read_labels, with_text_options
-from ultra_infer.nn import DECODER
 from ultra_infer.runtime.signature import report_missing
 from ultra_infer.sources.folder import ModelFolder
 from ultra_infer.sources.locating import local_path, locate
@@ -88,7 +87,7 @@ def _resolve(description: Description, context: _Context) -> Deployment:
         graphs=runtime_options(description.settings, files, main_model, folders),
         uses=_resolve_uses(description, context),
         folder=folders.get(MAIN),
-        is_built=main_model.is_built,
+        rebuildable_roles=tuple(role for role in main_model.rebuildable_roles if role not in models_by_role),
         labels=model_settings.labels if labels is None else labels,
         preprocess=main_model.preprocess if steps is None else steps,
         options=options_with_full_paths(description, task, model_settings.options),
@@ -149,7 +148,7 @@ def _build(
         if isinstance(location, ModelFolder) and nesting.has_deployment_file(location, description):
             inner = nesting.describe_model_folder(location, description, named_task)
             return _as_model(_resolve(inner, context))
-        return build_model(location, named_task, _weight_precision(description, section), cache)
+        return build_model(location, named_task, _weight_precisions(description, section), cache)
 
 
 def _build_roles(
@@ -164,16 +163,13 @@ def _build_roles(
     return models
 
 
-def _weight_precision(description: Description, section: tuple[str, ...]) -> str | None:
-    """Return the precision to build a checkpoint in.
-
-    For the top-level model, the decoder's precision wins, because only its weights depend on it.
-    """
+def _weight_precisions(description: Description, section: tuple[str, ...]) -> WeightPrecisions:
+    """Return the precisions to build a checkpoint in: the top-level model, or that of the role in `section`."""
     settings = description.settings
     if section:
-        return settings.graphs[section[-1]].precision or settings.precision
-    decoder = settings.graphs.get(DECODER)
-    return (decoder.precision if decoder else None) or settings.precision
+        return WeightPrecisions(settings.graphs[section[-1]].precision or settings.precision, {})
+    by_role = {role: graph.precision for role, graph in settings.graphs.items() if graph.precision}
+    return WeightPrecisions(settings.precision, by_role)
 
 
 def _as_model(inner: Deployment) -> Model:

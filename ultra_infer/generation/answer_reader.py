@@ -59,7 +59,7 @@ def read_answer(
     if held_back:
         yield held_back
     cached_tokens = max((job.reused_tokens or 0) - earlier_tokens, 0)
-    stats = _stats(model, job, len(prompt.tokens), cached_tokens, len(answer.tokens), token_seconds)
+    stats = _stats(model, job, len(prompt.source or prompt.tokens), cached_tokens, len(answer.tokens), token_seconds)
     return answer.result(reason or "cancelled", stats)
 
 

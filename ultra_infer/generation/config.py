@@ -30,6 +30,8 @@ class GenerationFields(StrictModel):
 
     max_new_tokens: PositiveInt | None = None
     """The most tokens to generate."""
+    min_new_tokens: NonNegativeInt | None = None
+    """The answer cannot end by an end-of-sequence token before it has this many."""
     seq_len: PositiveInt | None = None
     """The most tokens that the session may hold, the prompt included."""
     temperature: float | None = None
@@ -42,6 +44,8 @@ class GenerationFields(StrictModel):
     """A candidate must have at least this share of the best token's probability."""
     repetition_penalty: PositiveFloat | None = None
     """Above 1, this makes the tokens that have already occurred less likely."""
+    no_repeat_ngram_size: Annotated[int, Field(ge=0, le=1000)] | None = None
+    """No run of this many tokens may occur twice. 0 allows any."""
     presence_penalty: _Penalty | None = None
     """This is taken off the logit of each token that the answer has already."""
     frequency_penalty: _Penalty | None = None

@@ -149,9 +149,12 @@ class DecoderRuntime:
         That is a short prompt and an answer of the same length, whose single steps take most of the time.
         """
         prompt = [token % self.signature.vocabulary_size for token in _TRIAL_TOKENS]
+        if self.signature.context:
+            del prompt[max(self.signature.context // 2, 1) :]
         answer_steps = [[token] for token in prompt]
         slot = 0
         with runtime.new_state(self.signature.state_spec) as state:
+            state.set_constants(slot, self.signature.made_up_constants())
             for tokens in [prompt, *answer_steps]:
                 inputs = self.signature.step_inputs(tokens, state.length(slot), first_logit=len(tokens) - 1)
                 outputs = state.step(inputs, [slot], [LOGITS])

@@ -20,6 +20,8 @@ CACHE_SWITCH = "use_cache_branch"
 _IMAGE_TOKEN = -1
 """The id that tells the graph to take a position's embedding from `IMAGE_ROWS`."""
 _OPTIMUM_SEQUENCE_AXIS = 2
+_MADE_UP_SCALE = 0.1
+_USUAL_SOURCE = 32
 _USUAL_PAST = 512
 """The length of the KV cache that an engine should tune its kernels for."""
 
@@ -56,11 +58,11 @@ class DecoderSignature:
             inputs[CACHE_SWITCH] = np.array([past > 0])
         return inputs
 
-    def shape_ranges(self, sequences: int, new_tokens: int, context: int) -> dict[str, ShapeRange]:
+    def shape_ranges(self, sequences: int, new_tokens: int, context: int, source: int = 1) -> dict[str, ShapeRange]:
         """Return the range of each input whose shape is known to follow from these limits.
 
         A step has up to `sequences` rows of up to `new_tokens`, and a sequence has up to `context` tokens in all. The
-        usual step is one token of one sequence.
+        usual step is one token of one sequence. An encoder-decoder's source has up to `source` positions.
         """
         spec = self.state_spec
         usual_past = min(_USUAL_PAST, context - 1)
@@ -78,6 +80,10 @@ class DecoderSignature:
             IMAGE_ROWS: {0: rows, 1: new},
             **{tensor.input: {0: rows, tensor.axis: past} for tensor in spec.tensors},
         }
+        for name in spec.constants:
+            later_axes = range(1, len(self._inputs[name].shape or ()))
+            dynamic_axes[name] = {0: rows, **dict.fromkeys(later_axes, (1, min(_USUAL_SOURCE, source), source))}
+
         ranges = {}
         for name, info in self._inputs.items():
             if name not in dynamic_axes or info.shape is None:
@@ -103,6 +109,16 @@ class DecoderSignature:
         for tensor in spec.tensors:
             inputs[tensor.input] = np.zeros(self._empty_cache_shape(tensor))
         return {name: value.astype(self._inputs[name].dtype) for name, value in inputs.items()}
+
+    def made_up_constants(self) -> dict[str, Array]:
+        """Return small random values for the constants of one sequence, on which a backend can be tried."""
+        random = np.random.default_rng(0)
+        constants = {}
+        for name in self.state_spec.constants:
+            info = self._inputs[name]
+            shape = [1, *(_USUAL_SOURCE if size == DYNAMIC else size for size in (info.shape or ())[1:])]
+            constants[name] = (random.standard_normal(shape, np.float32) * _MADE_UP_SCALE).astype(info.dtype)
+        return constants
 
     def bytes_per_position(self) -> int:
         """Return how much memory one token takes in the KV cache, in the graph's own types."""

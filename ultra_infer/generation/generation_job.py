@@ -97,6 +97,10 @@ class GenerationJob(Job):
         else:
             self._pick_tokens(rows, draft)
 
+    @property
+    def _is_at_last_token(self) -> bool:
+        return len(self.tokens) + 1 == self._max_length
+
     @contextmanager
     def _failing_on_error(self) -> Iterator[None]:
         """Fail this job if adding a token breaks off halfway. The other jobs of the step go on."""
@@ -112,7 +116,7 @@ class GenerationJob(Job):
         with self._failing_on_error():
             accepted = 0
             for logits, drafted_next in zip(rows, [*draft, None], strict=True):
-                picked = self.picker.pick(logits)
+                picked = self.picker.pick(logits, self._is_at_last_token)
                 self._add_token(picked)
                 if self.is_done or picked.id != drafted_next:
                     break
@@ -122,9 +126,10 @@ class GenerationJob(Job):
 
     def _add_token(self, picked: PickedToken) -> None:
         finish_reason: FinishReason | None = None
-        if self.picker.accept(picked.id):
+        was_forced_to_end = self._is_at_last_token and self.picker.forces_the_end
+        if self.picker.accept(picked.id) and not was_forced_to_end:
             finish_reason = "stop"
-        elif len(self.tokens) + 1 == self._max_length:
+        elif self._is_at_last_token:
             finish_reason = "length"
         self.tokens.append(picked.id)
 

@@ -4,9 +4,10 @@ Each cache is an entry in a slot of the decoder's state. Any entry that is not r
 keeps its tokens and can be read again. Only the thread that runs the scheduler's turn may use a `PrefixCache`.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from ultra_infer.ir.tensor import Array
 from ultra_infer.runtime.checked_state import CheckedState
 
 _SHORTEST_COPY = 16
@@ -30,6 +31,8 @@ class CacheOwner:
     is_shared: bool
     """Whether the sequence takes prefixes from others and gives its own. If so, its entry is kept after it has left."""
     has_left: bool = False
+    constants: Mapping[str, Array] = field(default_factory=dict)
+    """What an encoder has made of the sequence's source. Such a sequence is never shared."""
 
     def leave(self) -> None:
         """Give up the claim. This takes no lock, so any thread may call it, and so may the garbage collector."""
@@ -132,6 +135,8 @@ class PrefixCache:
             self._evict_until_it_fits(spared, held + length)
             self._state.copy(source.slot, entry.slot, length)
             entry.tokens = source.tokens[:length]
+        if owner.constants:
+            self._state.set_constants(entry.slot, owner.constants)
         self._entries[owner] = entry
         return entry
 
@@ -188,6 +193,8 @@ class PrefixCache:
     def _evict(self, entry: PrefixEntry) -> None:
         del self._entries[entry.owner]
         self._state.truncate(entry.slot, 0)
+        if entry.owner.constants:
+            self._state.set_constants(entry.slot, {})
 
 
 def common_prefix_length(first: Sequence[int], second: Sequence[int]) -> int:

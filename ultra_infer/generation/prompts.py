@@ -34,6 +34,8 @@ class Prompt:
     """Whether the answer goes on from the prompt's text, rather than starting a turn of a chat."""
     layout: AnswerLayout = field(default_factory=AnswerLayout)
     """The parts that the answer may have."""
+    source: list[int] = field(default_factory=list)
+    """The tokens that an encoder reads. Only an encoder-decoder has them, and `tokens` then just start the answer."""
 
 
 @dataclass(frozen=True)

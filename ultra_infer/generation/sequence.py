@@ -29,7 +29,7 @@ class TokenSequence:
     def __init__(self, model: SharedLanguageModel, shares_prefixes: bool = False) -> None:
         """With `shares_prefixes`, its start may come from the KV cache of another such sequence, and the reverse."""
         self._model = model
-        self._shares_prefixes = shares_prefixes
+        self._shares_prefixes = shares_prefixes and model.encoder is None  # A decoder's cache depends on its source.
         self._tokens: list[int] = []
         self._tiles: dict[int, Tile] = {}
         """The tile that each negative token belongs to."""
@@ -64,7 +64,8 @@ class TokenSequence:
             length_before = self._extend(prompt)
             max_reuse = self.length if self._shares_prefixes else length_before
             job = GenerationJob(self._whole(), self._owner, self._model.prompter.images, max_reuse, picker, max_tokens)
-            self._job = job
+            self._start(job, prompt)
+
         stream = Stream(read_answer(self._model, job, prompt, config, self._add_generated), job.cancel)
         if not config.warming:
             return stream
@@ -108,7 +109,7 @@ class TokenSequence:
             length_before = self._extend(prompt)
             job = Job(self._whole(), self._owner, self._model.prompter.images, max_reuse=length_before)
             job.logits_from = logits_from
-            self._job = job
+            self._start(job, prompt)
         try:
             scheduler = self._model.decoder.scheduler()
             scheduler.submit(job)
@@ -121,9 +122,24 @@ class TokenSequence:
             raise
         return job
 
+    def _start(self, job: Job, prompt: Prompt) -> None:
+        """Make this the job that is under way. If the prompt has a source, encoding that is the job's first chore."""
+        self._job = job
+        encoder = self._model.encoder
+        if encoder is None:
+            return
+        owner = job.owner
+
+        def encode_source() -> None:
+            owner.constants = encoder.encode(encoder.inputs(prompt.source))
+
+        job.chore = encode_source
+
     def _load(self, prompt: Prompt) -> None:
         """Load what the prompt needs now, so that it does not count towards the time to the first token."""
         self._model.decoder.scheduler()
+        if self._model.encoder:
+            self._model.encoder.load_on_made_up_text()
         if prompt.tiles and self._model.prompter.images:
             self._model.prompter.images.load()
 

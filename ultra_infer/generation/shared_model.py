@@ -1,7 +1,7 @@
 """The parts of a language model that all its sessions share."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 from ultra_infer.base.errors import ConfigError
 from ultra_infer.generation.config import GenerationConfig, with_defaults
@@ -11,7 +11,9 @@ from ultra_infer.generation.grammars import grammar_for
 from ultra_infer.generation.markers import Markers
 from ultra_infer.generation.prompts import Prompt, Prompter
 from ultra_infer.generation.sampling import Sampler, check_logit_bias
-from ultra_infer.generation.token_picker import TokenPicker
+from ultra_infer.generation.source_encoder import TextSourceEncoder
+from ultra_infer.generation.token_picker import ForcedTokens, TokenPicker
+from ultra_infer.generation.token_rules import MinimumLength, NoRepeatedNgram, TokenRule
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,9 @@ class SharedLanguageModel:
     """The deployment's options, filled in from the checkpoint."""
     eos_tokens: Collection[int]
     """The end-of-sequence tokens, any of which ends an answer."""
+    forced_tokens: ForcedTokens = field(default_factory=ForcedTokens)
+    encoder: TextSourceEncoder | None = None
+    """What reads the prompt of an encoder-decoder."""
 
     def complete_config(self, config: GenerationConfig | None) -> GenerationConfig:
         """Return a caller's config, with this model's defaults in the fields that it leaves unset."""
@@ -49,8 +54,11 @@ class SharedLanguageModel:
         sampler = Sampler(config)
         sampler.accept(tokens)
         eos_tokens = self.eos_tokens if constraint or not config.ignore_eos else ()
-        device_sampler = self.decoder.device_sampler() if self._samples_on_backend(config) else None
-        return TokenPicker(sampler, vocabulary_size, eos_tokens, constraint, device_sampler)
+        rules = [] if constraint else _rules_for(config, eos_tokens, tokens)  # They could leave a grammar no token.
+        forced = self.forced_tokens if eos_tokens else replace(self.forced_tokens, last=None)
+        is_for_backend = not rules and forced == ForcedTokens() and self._samples_on_backend(config)
+        device_sampler = self.decoder.device_sampler() if is_for_backend else None
+        return TokenPicker(sampler, vocabulary_size, eos_tokens, constraint, device_sampler, rules, forced)
 
     def _samples_on_backend(self, config: GenerationConfig) -> bool:
         """Return whether the backend should sample. That is the default wherever it keeps the logits on a device."""
@@ -60,3 +68,12 @@ class SharedLanguageModel:
         if config.sample_on is None:
             return self.decoder.runtime().loaded_backend.shared_memory is not None
         return config.sample_on == "backend"
+
+
+def _rules_for(config: GenerationConfig, eos_tokens: Collection[int], tokens: Sequence[int]) -> list[TokenRule]:
+    rules: list[TokenRule] = []
+    if config.min_new_tokens:
+        rules.append(MinimumLength(config.min_new_tokens, eos_tokens))
+    if config.no_repeat_ngram_size:
+        rules.append(NoRepeatedNgram(config.no_repeat_ngram_size, tokens))
+    return rules

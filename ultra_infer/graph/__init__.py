@@ -6,6 +6,7 @@ The names listed here are public. A backend uses them to lower a graph and to re
 from ultra_infer.base.files import replacing
 from ultra_infer.graph.attention import cached_attention
 from ultra_infer.graph.builder import GraphBuilder
+from ultra_infer.graph.channel_quantisation import integer_projection
 from ultra_infer.graph.cutting import pruned
 from ultra_infer.graph.floats import convert_floats
 from ultra_infer.graph.functions import expand
@@ -31,6 +32,7 @@ __all__ = [
     "expand",
     "float_precision",
     "inline_functions",
+    "integer_projection",
     "is_external",
     "is_quantised",
     "lacks_vnni",

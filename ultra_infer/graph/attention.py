@@ -10,6 +10,9 @@ from ultra_infer.contract.state import StateSpec
 from ultra_infer.graph.builder import GraphBuilder
 from ultra_infer.ir.node import Node
 
+HIDDEN_SCORE = -1e4
+"""Added to a score, this hides its key from the softmax. Unlike the lowest float32, it fits in float16."""
+
 _PADDING_POSITION = 2**30
 """The position that a padding key gets. It is later than every query's, so the causal mask hides it."""
 
@@ -65,6 +68,14 @@ def write_mask(g: GraphBuilder, positions: str, key_positions: str, window: int 
     return g.op("And", is_causal, is_in_window)
 
 
+def write_biased_mask(g: GraphBuilder, mask: str, bias: str) -> str:
+    """Write and return a mask that adds `bias`, [batch, heads, new, past + new], to the scores that `mask` allows.
+
+    The bias may depend only on the tensors that `write_positions` has returned.
+    """
+    return g.op("Where", mask, bias, HIDDEN_SCORE)
+
+
 @dataclass(frozen=True)
 class CachedAttention:
     """The parts of a causal attention over a KV cache."""
@@ -83,6 +94,8 @@ class CachedAttention:
     """The factor on the scores. None means one over the root of the head size."""
     rotated_size: int | None = None
     """How many features at the start of each head are rotated, if not all are."""
+    bias: str | None = None
+    """The tensor that is added to the scores, [batch, heads, new, past + new], if there is one."""
 
     @property
     def is_plain_rotary(self) -> bool:
@@ -99,28 +112,41 @@ class _Mask:
     window: int | None
 
 
-def cached_attention(node: Node, spec: StateSpec, *, variants: bool = False) -> CachedAttention | None:
+def cached_attention(
+    node: Node, spec: StateSpec, *, variants: bool = False, biased: bool = False
+) -> CachedAttention | None:
     """Return the parts of an Attention node over the KV cache that `spec` describes.
 
     Return None for any other node, and for an attention that is not written exactly as this module writes it.
     An attention with another scale, or that rotates a part of each head or none of it, is returned only with
-    `variants`, by which the caller says that it handles those.
+    `variants`, by which the caller says that it handles those. One with a bias on its scores needs `biased`.
     """
     if node.op_type != "Attention" or not _appends_to_cache(node, spec):
         return None
     if _attribute_names(node) - {"scale"} != {"q_num_heads", "kv_num_heads"} or node.output(_SCORES):
         return None
 
-    mask = _match_mask(node.producer(_MASK), spec)
+    mask_maker = node.producer(_MASK)
+    bias = None
+    if biased and mask_maker is not None and _adds_bias(mask_maker):
+        bias = mask_maker.input(1)
+        mask_maker = mask_maker.producer(0)
+    mask = _match_mask(mask_maker, spec)
     query = _producer(node, _QUERY, "RotaryEmbedding")
     key = _producer(node, _KEY, "RotaryEmbedding")
     if mask is None or not _rotate_alike(query, key, mask.positions):
         return None
     scale = node.attribute("scale") if "scale" in _attribute_names(node) else None
     attention = CachedAttention(
-        query, key, mask.positions, mask.key_positions, mask.window, scale, _rotated_size(query)
+        query, key, mask.positions, mask.key_positions, mask.window, scale, _rotated_size(query), bias
     )
     return attention if variants or attention.is_plain_rotary else None
+
+
+def _adds_bias(mask: Node) -> bool:
+    """Return whether `write_biased_mask` wrote this node."""
+    hidden_score = mask.constant(2) if mask.op_type == "Where" else None
+    return hidden_score is not None and hidden_score.tolist() == HIDDEN_SCORE
 
 
 def _appends_to_cache(attention: Node, spec: StateSpec) -> bool:

@@ -19,7 +19,7 @@ from ultra_infer.graph.rewriting import Replacement
 from ultra_infer.ir.node import Node
 from ultra_infer.ir.tensor import Array
 
-_LARGEST_SAFE_WEIGHT = 64
+LARGEST_SAFE_WEIGHT = 64
 """The sum of two products of this and 255 still fits in 16 bits."""
 _SIGN_OFFSET = 128
 """Adding this maps the range of int8 onto that of uint8."""
@@ -99,7 +99,7 @@ def _may_saturate(node: Node) -> bool:
 def _may_be_large(weights: Array | None) -> bool:
     if weights is None:
         return True
-    return bool(weights.max(initial=0) > _LARGEST_SAFE_WEIGHT or weights.min(initial=0) < -_LARGEST_SAFE_WEIGHT)
+    return bool(weights.max(initial=0) > LARGEST_SAFE_WEIGHT or weights.min(initial=0) < -LARGEST_SAFE_WEIGHT)
 
 
 def _dtype_of(node: Node, factor: _Factor) -> str | None:

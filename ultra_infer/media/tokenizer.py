@@ -13,7 +13,8 @@ from typing import Any
 
 import tokenizers
 
-from ultra_infer.base.errors import InputError, ModelError
+from ultra_infer.base.errors import InputError, ModelError, UltraInferError
+from ultra_infer.media.vocabularies import definition_from_vocabulary, vocabulary_files
 from ultra_infer.sources.folder import ModelFolder
 
 FILE = "tokenizer.json"
@@ -79,10 +80,10 @@ class Tokenizer:
 
     def __init__(self, folder: ModelFolder, name: str = FILE) -> None:
         try:
-            self.definition = folder.path(name).read_text("utf-8-sig")
+            self.definition = _read_definition(folder, name)
             """The JSON text of the tokenizer's file."""
             self._tokenizer = self._parse()
-        except ModelError:
+        except UltraInferError:
             raise
         except Exception as error:  # The library raises a bare Exception.
             raise ModelError(f"{name} of {folder.name} cannot be read: {error}") from error
@@ -182,10 +183,17 @@ class Tokenizer:
         token_id: int | None = self._tokenizer.token_to_id(token)
         return token_id
 
-    def truncating(self, length: int) -> Any:
-        """Return a tokenizer of the library that truncates each text to `length` tokens, special tokens included."""
+    def truncating(self, length: int | None, lower_case: bool = False) -> Any:
+        """Return a tokenizer of the library that truncates each text to `length` tokens, special tokens included.
+
+        With None it truncates nothing. With `lower_case`, it first puts each text in lower case.
+        """
         tokenizer = self._parse()
-        tokenizer.enable_truncation(length)
+        if length is not None:
+            tokenizer.enable_truncation(length)
+        if lower_case:
+            steps = [tokenizers.normalizers.Lowercase(), tokenizer.normalizer]
+            tokenizer.normalizer = tokenizers.normalizers.Sequence([step for step in steps if step is not None])
         return tokenizer
 
     @cached_property
@@ -201,6 +209,12 @@ class Tokenizer:
         tokenizer.no_truncation()
         tokenizer.no_padding()
         return tokenizer
+
+
+def _read_definition(folder: ModelFolder, name: str) -> str:
+    if name == FILE and vocabulary_files(folder):
+        return definition_from_vocabulary(folder)
+    return folder.path(name).read_text("utf-8-sig")
 
 
 def checked_text(text: str) -> str:

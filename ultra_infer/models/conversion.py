@@ -19,18 +19,25 @@ _FALLBACK_CONTEXT = 2048
 """The context length where neither config.json nor an installed family states one."""
 
 
-def is_buildable(folder: ModelFolder) -> bool:
-    """Return whether the folder has safetensors weights of a model that an installed family builds."""
-    name = architecture_name(folder)
-    if name is None or name not in installed_families().architectures() or not weight_files(folder):
-        return False
-    return architecture_of(folder).fits(_config_of(folder))
+def has_family(folder: ModelFolder) -> bool:
+    """Return whether the folder has safetensors weights of an architecture that an installed family knows."""
+    return architecture_name(folder) in installed_families().architectures() and bool(weight_files(folder))
+
+
+def is_buildable(folder: ModelFolder, architecture: nn.Architecture | None = None) -> bool:
+    """Return whether a family builds the folder's checkpoint: as usual, or as one of its `alternatives`."""
+    return has_family(folder) and (architecture or architecture_of(folder)).fits(_config_of(folder))
 
 
 def why_not_buildable(folder: ModelFolder) -> UnsupportedError:
     """Return the error for a folder that has a config.json, no ONNX file, and nothing that a family builds."""
     name = architecture_name(folder)
     index = installed_families()
+    if has_family(folder):
+        return UnsupportedError(
+            f"the {CONFIG_FILE} of {folder.name} describes a variant of {name} that is not implemented, "
+            "and it has no ONNX file. Export it to ONNX."
+        )
     if name in index.architectures():
         return UnsupportedError(f"{folder.name} has no model.safetensors. Other weight formats are not read.")
     installed_families.cache_clear()  # The user may install a family, and try again in this process.
@@ -42,13 +49,15 @@ def why_not_buildable(folder: ModelFolder) -> UnsupportedError:
 
 
 def architecture_of(folder: ModelFolder) -> nn.Architecture:
-    """Return the architecture of a folder for which `is_buildable` is true."""
+    """Return the architecture of a folder for which `has_family` is true."""
     return _builder_of(folder).family.architectures[str(architecture_name(folder))]
 
 
-def convert(folder: ModelFolder, precision: str | None, cache: Cache) -> dict[str, Path]:
+def convert(
+    folder: ModelFolder, precision: str | None, cache: Cache, alternative: nn.Architecture | None = None
+) -> dict[str, Path]:
     """Return the graphs of a buildable checkpoint by their roles. They are built on first use, and then cached."""
-    architecture = architecture_of(folder)
+    architecture = alternative or architecture_of(folder)
     weight_precision = _weight_precision(folder, architecture, precision)
 
     def build(output: Path) -> None:
@@ -58,6 +67,8 @@ def convert(folder: ModelFolder, precision: str | None, cache: Cache) -> dict[st
 
     digests = [folder.digest(file) for file in (CONFIG_FILE, *weight_files(folder))]
     key = [architecture_name(folder), architecture.version, weight_precision, digests, *_plugin_fingerprints(folder)]
+    if architecture.build is not architecture_of(folder).build:
+        key.append(architecture.task)
     label = f"{folder.name} ({weight_precision})" if weight_precision else folder.name
     entry = cache.folder("models", key, build, label)
     return {path.stem: path for path in sorted(entry.glob("*.onnx"))}

@@ -45,9 +45,7 @@ def export(folder: ModelFolder, task: str, recipe: ExportRecipe, cache: Cache) -
 
     The folder is made on first use, and then cached. It is refused if a graph's answers differ from PyTorch's.
     """
-    # Taking the digests also downloads a hub model's files, which the subprocess expects on the disk.
-    digests = [(name, folder.digest(name)) for name in (*folder.side_files, *weights_of(folder))]
-    key = ["exported", _EXPORT_VERSION, task, digests]
+    key = _cache_key(folder, task)
     if cache.find("models", key) is None:
         _require_packages(recipe, folder.name)
 
@@ -60,6 +58,18 @@ def export(folder: ModelFolder, task: str, recipe: ExportRecipe, cache: Cache) -
     exported = ModelFolder(cache.folder("models", key, build, folder.name))
     exported.name = folder.name
     return exported
+
+
+def find_export(folder: ModelFolder, task: str, cache: Cache) -> ModelFolder | None:
+    """Return what `export` has made of a checkpoint, if that is in the cache."""
+    path = cache.find("models", _cache_key(folder, task))
+    return None if path is None else ModelFolder(path)
+
+
+def _cache_key(folder: ModelFolder, task: str) -> list[object]:
+    # Taking the digests also downloads a hub model's files, which the subprocess expects on the disk.
+    digests = [(name, folder.digest(name)) for name in (*folder.side_files, *weights_of(folder))]
+    return ["exported", _EXPORT_VERSION, task, digests]
 
 
 def _require_packages(recipe: ExportRecipe, model_name: str) -> None:

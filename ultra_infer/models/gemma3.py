@@ -93,7 +93,7 @@ class Attention(llama.Attention):
         self.q_norm = nn.HeadNorm(_norm(scope / "q_norm", config.head_size, config), self.heads)
         self.k_norm = nn.HeadNorm(_norm(scope / "k_norm", config.head_size, config), self.key_heads)
 
-    def __call__(self, x: str, rotary: nn.Rotary, cache: nn.AttentionCache) -> str:
+    def __call__(self, x: str, rotary: nn.Rotary, cache: llama.Cache) -> str:
         mask = cache.causal_mask(self.window)
         query, key, value = self.qkv_proj(x)
         query = rotary(self.scope, self.q_norm(query), heads=self.heads)
@@ -115,7 +115,7 @@ class Block(llama.Block):
         self.mlp = llama.MLP(scope / "mlp", config)
         self.post_feedforward_layernorm = _norm(scope / "post_feedforward_layernorm", size, config)
 
-    def __call__(self, x: str, rotary: nn.Rotary, cache: nn.AttentionCache) -> str:
+    def __call__(self, x: str, rotary: nn.Rotary, cache: llama.Cache) -> str:
         attended = self.self_attn(self.input_layernorm(x), rotary, cache)
         x = self.scope.op("Add", x, self.post_attention_layernorm(attended))
         transformed = self.mlp(self.pre_feedforward_layernorm(x))
@@ -144,10 +144,13 @@ class Model(llama.Model):
 
         return [rotary(config.is_local(layer)) for layer in range(config.num_hidden_layers)]
 
+    def final_norm(self, scope: nn.NameScope) -> nn.RMSNorm:
+        """Return the norm that follows the last block."""
+        return _norm(scope / "norm", self.config.hidden_size, self.config)
+
     def logits(self, scope: nn.NameScope, x: str, embedding: nn.TokenEmbedding) -> str:
         """Return the logits, which tanh keeps below `final_logit_softcapping` if that is set."""
-        norm = _norm(scope / "norm", self.config.hidden_size, self.config)
-        logits = embedding.logits(norm(x))
+        logits = super().logits(scope, x, embedding)
         cap = self.config.final_logit_softcapping
         if cap is None:
             return logits

@@ -42,7 +42,7 @@ class Block(llama.Block):
         super().__init__(scope, config, layer)
         self.residual_multiplier = config.residual_multiplier
 
-    def __call__(self, x: str, rotary: nn.Rotary, cache: nn.AttentionCache) -> str:
+    def __call__(self, x: str, rotary: nn.Rotary, cache: llama.Cache) -> str:
         x = self._add_scaled(x, self.self_attn(self.input_layernorm(x), rotary, cache))
         return self._add_scaled(x, self.mlp(self.post_attention_layernorm(x)))
 

@@ -4,13 +4,16 @@ Most decoders are a variation of it, so their families subclass the parts in whi
 """
 
 from collections.abc import Mapping
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, Self, TypeAlias
 
 import numpy as np
 import pydantic
 from pydantic import PositiveFloat, PositiveInt
 
-from ultra_infer import nn
+from ultra_infer import UnsupportedError, nn
+
+Cache: TypeAlias = nn.AttentionCache | nn.UncachedAttention
+"""What a block attends through: a KV cache when it generates, and none when it embeds."""
 
 _SHARE_KEPT_AT_INT8 = 0.2
 
@@ -155,7 +158,7 @@ class Attention:
             scope / "o_proj", config.query_size, config.hidden_size, bias=config.has_output_bias
         )
 
-    def __call__(self, x: str, rotary: nn.Rotary, cache: nn.AttentionCache) -> str:
+    def __call__(self, x: str, rotary: nn.Rotary, cache: Cache) -> str:
         mask = cache.causal_mask(self.window)
         query, key, value = self.qkv_proj(x)
         if self.is_rotary:
@@ -198,7 +201,7 @@ class Block:
         )
         self.mlp = self.mlp_class(scope / "mlp", config)
 
-    def __call__(self, x: str, rotary: nn.Rotary, cache: nn.AttentionCache) -> str:
+    def __call__(self, x: str, rotary: nn.Rotary, cache: Cache) -> str:
         x = self.scope.op("Add", x, self.self_attn(self.input_layernorm(x), rotary, cache))
         return self.scope.op("Add", x, self.mlp(self.post_attention_layernorm(x)))
 
@@ -241,6 +244,21 @@ class Model(nn.LanguageModel):
         graph.output(self.logits(scope, x, embed_tokens), "logits", np.float32, ["batch", "wanted", config.vocab_size])
         cache.write_outputs()
 
+    def write_encoder(self, scope: nn.NameScope) -> None:
+        """Write the blocks for whole texts, with no cache and no output layer, as an embedding model uses them."""
+        config = self.config
+        inputs = nn.TextInputs(scope.graph, config.context)
+        embed_tokens = nn.Embedding(scope / "embed_tokens", config.vocab_size, config.hidden_size)
+        x = self.scale_embeddings(scope, embed_tokens(inputs.token_ids))
+
+        attention = nn.UncachedAttention(inputs, key_heads=config.key_heads)
+        for layer, rotary in enumerate(self.rotaries(scope, attention.positions)):
+            block = self.block_class(scope / "layers" / layer, config, layer)
+            x = block(x, rotary, attention)
+
+        states = self.final_norm(scope)(x)
+        scope.graph.output(states, "last_hidden_state", np.float32, ["batch", "tokens", config.hidden_size])
+
     def scale_embeddings(self, scope: nn.NameScope, x: str) -> str:
         """Return the input of the first block, given the embeddings. A Llama takes them as they are."""
         return x
@@ -252,10 +270,13 @@ class Model(nn.LanguageModel):
         rotary = nn.Rotary(scope.graph, rope, positions, head_size=config.head_size, context=config.context)
         return [rotary] * config.num_hidden_layers
 
+    def final_norm(self, scope: nn.NameScope) -> nn.RMSNorm:
+        """Return the norm that follows the last block."""
+        return nn.RMSNorm(scope / "norm", self.config.hidden_size, self.config.rms_norm_eps)
+
     def logits(self, scope: nn.NameScope, x: str, embedding: nn.TokenEmbedding) -> str:
         """Return the logits, given the output of the last block."""
-        norm = nn.RMSNorm(scope / "norm", self.config.hidden_size, self.config.rms_norm_eps)
-        return embedding.logits(norm(x))
+        return embedding.logits(self.final_norm(scope)(x))
 
     def _layers_kept_at_int8(self) -> list[str]:
         """Return the projections that keep 8 bits in an int4 model: those that lose most, up to a share of the weights.
@@ -289,9 +310,35 @@ def build(checkpoint: nn.Checkpoint) -> None:
         model.write(root / "model", root / "lm_head")
 
 
-CAUSAL_LM = nn.Architecture("generate", build, version=4, weight_precisions=nn.WEIGHT_PRECISIONS)
+def build_embedder(checkpoint: nn.Checkpoint) -> None:
+    """Write a language model without its output layer. Such a checkpoint may lack the prefix `model`."""
+    model = checkpoint.language_model(checkpoint.config)
+    if not isinstance(model, Model):
+        raise UnsupportedError(f"the family {checkpoint.config['model_type']} builds no embedding model")
+    checkpoint.ignore("rotary_emb.inv_freq", "lm_head.")
+    with checkpoint.graph(opset=nn.DECODER_OPSET) as root:
+        model.write_encoder(root if root.has("norm.weight") else root / "model")
+
+
+def _is_plain_and_causal(config: Mapping[str, Any]) -> bool:
+    """Return whether an embedding model runs its family's own layers. Some bring code that makes them see ahead."""
+    sees_ahead = config.get("use_bidirectional_attention") or config.get("is_causal") is False
+    return not sees_ahead and "auto_map" not in config
+
+
+EMBEDDER = nn.Architecture(
+    "embed", build_embedder, weight_precisions=nn.ENCODER_PRECISIONS, fits=_is_plain_and_causal, yields_to_onnx=True
+)
+"""The architecture of any such family's checkpoints that have no output layer."""
+
+CAUSAL_LM = nn.Architecture(
+    "generate", build, version=4, weight_precisions=nn.WEIGHT_PRECISIONS, alternatives=(EMBEDDER,)
+)
 """The architecture of any family whose checkpoints keep a language model under `model` and `lm_head`."""
 
 FAMILY = nn.Family(
-    "llama", {"LlamaForCausalLM": CAUSAL_LM}, language_model=Model, default_context=Config.default_context
+    "llama",
+    {"LlamaForCausalLM": CAUSAL_LM, "LlamaModel": EMBEDDER},
+    language_model=Model,
+    default_context=Config.default_context,
 )

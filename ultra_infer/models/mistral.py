@@ -39,5 +39,8 @@ class Model(llama.Model):
 
 
 FAMILY = nn.Family(
-    "mistral", {"MistralForCausalLM": llama.CAUSAL_LM}, language_model=Model, default_context=Config.default_context
+    "mistral",
+    {"MistralForCausalLM": llama.CAUSAL_LM, "MistralModel": llama.EMBEDDER},
+    language_model=Model,
+    default_context=Config.default_context,
 )

@@ -46,5 +46,8 @@ class Model(llama.Model):
 
 
 FAMILY = nn.Family(
-    "qwen2", {"Qwen2ForCausalLM": llama.CAUSAL_LM}, language_model=Model, default_context=Config.default_context
+    "qwen2",
+    {"Qwen2ForCausalLM": llama.CAUSAL_LM, "Qwen2Model": llama.EMBEDDER},
+    language_model=Model,
+    default_context=Config.default_context,
 )

@@ -38,7 +38,7 @@ class Attention(llama.Attention):
         self.q_norm = nn.HeadNorm(nn.RMSNorm(scope / "q_norm", config.head_size, config.rms_norm_eps), self.heads)
         self.k_norm = nn.HeadNorm(nn.RMSNorm(scope / "k_norm", config.head_size, config.rms_norm_eps), self.key_heads)
 
-    def __call__(self, x: str, rotary: nn.Rotary, cache: nn.AttentionCache) -> str:
+    def __call__(self, x: str, rotary: nn.Rotary, cache: llama.Cache) -> str:
         mask = cache.causal_mask(self.window)
         query, key, value = self.qkv_proj(x)
         query = rotary(self.scope, self.q_norm(query), heads=self.heads)
@@ -60,5 +60,8 @@ class Model(llama.Model):
 
 
 FAMILY = nn.Family(
-    "qwen3", {"Qwen3ForCausalLM": llama.CAUSAL_LM}, language_model=Model, default_context=Config.default_context
+    "qwen3",
+    {"Qwen3ForCausalLM": llama.CAUSAL_LM, "Qwen3Model": llama.EMBEDDER},
+    language_model=Model,
+    default_context=Config.default_context,
 )

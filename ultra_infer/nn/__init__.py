@@ -8,6 +8,7 @@ from ultra_infer.nn.activations import Activation, activate
 from ultra_infer.nn.attention import AttentionCache, attend
 from ultra_infer.nn.checkpoint import Checkpoint
 from ultra_infer.nn.config import Config
+from ultra_infer.nn.cross_attention import CrossAttention
 from ultra_infer.nn.decoder import (
     CONTEXT_KEY,
     DECODER,
@@ -17,10 +18,12 @@ from ultra_infer.nn.decoder import (
     DecoderInputs,
     LanguageModel,
 )
+from ultra_infer.nn.encoder import ENCODER, ENCODER_PRECISIONS, TextInputs, UncachedAttention, self_attention
 from ultra_infer.nn.family import Architecture, Family
 from ultra_infer.nn.layers import MLP, Conv2d, ConvBatchNorm, HeadNorm, LayerNorm, Linear, RMSNorm
 from ultra_infer.nn.name_scope import NameScope
 from ultra_infer.nn.projections import WEIGHT_PRECISIONS, Embedding, FusedProjection, Projection, TokenEmbedding
+from ultra_infer.nn.relative_positions import RelativePositionBias
 from ultra_infer.nn.rotary import RopeParameters, Rotary
 from ultra_infer.nn.tiling import VISION, Picture, Tiling
 
@@ -28,6 +31,8 @@ __all__ = [
     "CONTEXT_KEY",
     "DECODER",
     "DECODER_OPSET",
+    "ENCODER",
+    "ENCODER_PRECISIONS",
     "FIRST_LOGIT",
     "IMAGE_ROWS",
     "MLP",
@@ -40,6 +45,7 @@ __all__ = [
     "Config",
     "Conv2d",
     "ConvBatchNorm",
+    "CrossAttention",
     "DecoderInputs",
     "Embedding",
     "Family",
@@ -52,10 +58,14 @@ __all__ = [
     "Picture",
     "Projection",
     "RMSNorm",
+    "RelativePositionBias",
     "RopeParameters",
     "Rotary",
+    "TextInputs",
     "Tiling",
     "TokenEmbedding",
+    "UncachedAttention",
     "activate",
     "attend",
+    "self_attention",
 ]

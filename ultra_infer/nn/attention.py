@@ -4,11 +4,12 @@ Queries, keys, values and results are all [batch, tokens, heads * head size].
 """
 
 import math
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from ultra_infer.contract.state import StateSpec, StateTensor
-from ultra_infer.graph.attention import write_mask, write_positions
+from ultra_infer.graph.attention import write_biased_mask, write_mask, write_positions
 from ultra_infer.nn.decoder import DecoderInputs
 from ultra_infer.nn.name_scope import NameScope
 
@@ -43,15 +44,18 @@ def attend(
 class AttentionCache:
     """The KV cache of all of a decoder's layers, and attention over it. Making it adds its inputs to the graph.
 
-    Backends recognise these nodes, and replace them with their engine's fused attention.
+    Backends recognise these nodes, and replace them with their engine's fused attention. `constants` names the
+    graph's inputs that are set once for each sequence, such as those of a `CrossAttention`.
     """
 
-    def __init__(self, inputs: DecoderInputs, *, layers: int, key_heads: int, head_size: int) -> None:
+    def __init__(
+        self, inputs: DecoderInputs, *, layers: int, key_heads: int, head_size: int, constants: Sequence[str] = ()
+    ) -> None:
         self._graph = inputs.graph
         self._key_heads = key_heads
         self._head_size = head_size
         tensors = tuple(tensor for layer in range(layers) for tensor in _cache_tensors(layer))
-        self._spec = StateSpec(tensors, inputs.token_ids, lengths=inputs.past_lengths)
+        self._spec = StateSpec(tensors, inputs.token_ids, lengths=inputs.past_lengths, constants=tuple(constants))
         for tensor in tensors:
             self._graph.input(tensor.input, np.float32, ["batch", key_heads, "past", head_size])
         positions, key_positions = write_positions(self._graph, inputs.token_ids, inputs.past_lengths, tensors[0].input)
@@ -66,6 +70,10 @@ class AttentionCache:
         if window not in self._mask_by_window:
             self._mask_by_window[window] = write_mask(self._graph, self.positions, self._key_positions, window)
         return self._mask_by_window[window]
+
+    def biased_causal_mask(self, bias: Callable[[str, str], str]) -> str:
+        """Return a causal mask that also adds to the scores. `bias` gets the positions of the queries and the keys."""
+        return write_biased_mask(self._graph, self.causal_mask(), bias(self.positions, self._key_positions))
 
     def attend(
         self,

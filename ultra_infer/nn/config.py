@@ -1,11 +1,13 @@
 """The base class of a family's config schemas."""
 
-from collections.abc import Collection
-from typing import ClassVar
+from collections.abc import Collection, Mapping
+from typing import Any, ClassVar
 
 import pydantic
 
+from ultra_infer.base.errors import UnsupportedError
 from ultra_infer.base.settings import StrictModel
+from ultra_infer.sources.huggingface import CONFIG_FILE, parse_config
 
 
 class Config(StrictModel):
@@ -23,3 +25,12 @@ class Config(StrictModel):
 
     # No schema is published for these, and reading each class's source would slow every import.
     model_config = pydantic.ConfigDict(use_attribute_docstrings=False)
+
+    @classmethod
+    def accepts(cls, values: Mapping[str, Any]) -> bool:
+        """Return whether a config.json fits this schema. It can serve as an architecture's `fits`."""
+        try:
+            parse_config(cls, values, CONFIG_FILE)
+        except UnsupportedError:
+            return False
+        return True

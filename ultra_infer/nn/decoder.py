@@ -22,7 +22,7 @@ IMAGE_ROWS = "image_rows"
 """The decoder's input with the embeddings that stand in for negative token ids."""
 
 CONTEXT_KEY = "ultra_infer.context"
-"""The key of a decoder's metadata for the most positions that it takes. If it is there, it overrules config.json."""
+"""The key of a graph's metadata for the most positions that it takes. If it is there, it overrules config.json."""
 
 _TO_THE_END = 2**31 - 1
 

@@ -24,6 +24,10 @@ class Architecture:
     """The precisions in which `build` stores weights, the default first. Any other is left to the backend."""
     fits: Callable[[Mapping[str, Any]], bool] = lambda config: True
     """Whether `build` knows the variant that a config.json describes. Any other goes to the exporter."""
+    alternatives: "tuple[Architecture, ...]" = ()
+    """The same class, for other tasks. One is taken if the user names its task, or if that recognises the folder."""
+    yields_to_onnx: bool = False
+    """Whether a folder's own ONNX file is loaded instead, unless the folder is recognised as one for `task`."""
 
 
 @dataclass(frozen=True)

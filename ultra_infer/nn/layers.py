@@ -53,8 +53,9 @@ class LayerNorm:
     epsilon: float
 
     def __call__(self, x: str) -> str:
-        weight = _copy_weight(self.scope, "weight", self.size)
-        bias = _copy_weight(self.scope, "bias", self.size)
+        has_tensorflow_names = self.scope.has("gamma")
+        weight = _copy_weight(self.scope, "gamma" if has_tensorflow_names else "weight", self.size)
+        bias = _copy_weight(self.scope, "beta" if has_tensorflow_names else "bias", self.size)
         return self.scope.op("LayerNormalization", x, weight, bias, axis=-1, epsilon=self.epsilon)
 
 

@@ -27,6 +27,8 @@ class NameScope:
     name: str = ""
     _weight_prefix: str = ""
     _kept_at_int8: frozenset[str] = frozenset()
+    scales_by_channel: bool = False
+    """Whether quantised projections have eight bits and a scale for each output, and not one for each block."""
 
     def __truediv__(self, child: str | int) -> Self:
         name = _join(self.name, child)
@@ -41,6 +43,10 @@ class NameScope:
         """Return this scope, with the named layers below it stored as int8 whatever the precision of the rest."""
         names = frozenset(_join(self.name, child) for child in children)
         return replace(self, _kept_at_int8=self._kept_at_int8 | names)
+
+    def for_many_tokens(self) -> Self:
+        """Return this scope, with quantised projections in the form that is fastest on many tokens at once."""
+        return replace(self, scales_by_channel=True)
 
     def has(self, name: str) -> bool:
         """Return whether the checkpoint stores this weight."""

@@ -1,4 +1,4 @@
-"""The large matrices of a language model, which are stored in the precision that the user asks for.
+"""The large matrices of a transformer, which are stored in the precision that the user asks for.
 
 Their inputs are [batch, tokens, features].
 """
@@ -8,6 +8,8 @@ from dataclasses import KW_ONLY, dataclass
 
 import numpy as np
 
+from ultra_infer.graph.block_quantisation import QUANTISED_PRECISIONS
+from ultra_infer.graph.channel_quantisation import ChannelMatrix
 from ultra_infer.graph.quantising import Matrix
 from ultra_infer.nn.name_scope import NameScope
 
@@ -150,7 +152,11 @@ def _project(scope: NameScope, parts: list[tuple[NameScope, int]], x: str, layer
     else:
         matrix = np.concatenate([part.read("weight", width, layer.in_features) for part, width in parts])
     with scope.naming():
-        x = Matrix(scope.graph, matrix, storage).project(x)
+        if scope.scales_by_channel and storage in QUANTISED_PRECISIONS:
+            x = ChannelMatrix(scope.graph, matrix).project(x)
+        else:
+            x = Matrix(scope.graph, matrix, storage).project(x)
+
     if layer.bias:
         biases = np.concatenate([part.read("bias", width) for part, width in parts])
         x = scope.op("Add", x, scope.weight("bias", biases))

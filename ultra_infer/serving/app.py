@@ -8,12 +8,12 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import Lifespan
 
-from ultra_infer.serving import inference_protocol, model_routes
+from ultra_infer.serving import inference_protocol, model_routes, ranking
 from ultra_infer.serving.context import RequestContext
 from ultra_infer.serving.endpoint import Handler, RouteEndpoint, RouteSpec
 from ultra_infer.serving.errors import error_reply
 from ultra_infer.serving.fields import RequestFields
-from ultra_infer.serving.openai_api import chat, completions, responses
+from ultra_infer.serving.openai_api import audio, chat, completions, responses
 from ultra_infer.serving.openai_api.chat_request import ChatRequest
 from ultra_infer.serving.openai_api.completion_request import CompletionRequest
 from ultra_infer.serving.openai_api.responses_request import ResponseRequest
@@ -45,6 +45,20 @@ def _with_and_without_version(
 # The first route that matches wins. A model's name may hold a slash, so the longer paths come first.
 _ROUTES = (
     RouteSpec("/v1/embeddings", model_routes.embeddings, "A vector for each text.", model_routes.EmbeddingRequest),
+    *(
+        RouteSpec(path, ranking.ranking, "Sorts documents by how well they answer a query.", ranking.RankingRequest)
+        for path in ("/v1/rerank", "/v2/rerank")
+    ),
+    RouteSpec(
+        "/v1/audio/transcriptions", audio.transcriptions, "A recording's words.", audio.TranscriptionForm, is_form=True
+    ),
+    RouteSpec(
+        "/v1/audio/translations",
+        audio.translations,
+        "A recording's words in English.",
+        audio.TranscriptionForm,
+        is_form=True,
+    ),
     RouteSpec("/v1/chat/completions", chat.chat_completions, "Answers a conversation.", ChatRequest),
     RouteSpec(
         "/v1/responses",

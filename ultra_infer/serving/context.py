@@ -17,6 +17,8 @@ _ROUTE_BY_API = {
     "tensors": "/v2/models/{}/infer",
     "chat": "/v1/chat/completions",
     "embeddings": "/v1/embeddings",
+    "ranking": "/v1/rerank",
+    "transcription": "/v1/audio/transcriptions",
     "predict": "/v1/models/{}/predict",
 }
 
@@ -45,12 +47,19 @@ class RequestContext:
         if api is None:
             return model
 
-        if model.task.api != api:
+        if not model.speaks(api):
             route = _ROUTE_BY_API[model.task.api].format(model.name)
             raise RequestError(400, f"the task of {model.name} is {model.task.task}. Post to {route}.", param="model")
         check_body_size(self._body_bytes, model.limits.max_body_bytes)
         model.queue.check_room()
         return model
+
+    def only_model_of(self, api: str) -> str:
+        """Return the name of the one model that speaks an API, for a request that names none."""
+        names = [model.name for model in self.service.loaded_models() if model.speaks(api)]
+        if len(names) != 1:
+            raise RequestError(400, "model: this field is required", param="model")
+        return names[0]
 
     async def read_body(self, limit: int) -> bytes:
         """Return the decompressed body, of at most `limit` bytes. From then on, a hang-up cancels the handler."""

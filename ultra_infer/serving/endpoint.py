@@ -28,10 +28,12 @@ class RouteSpec:
     summary: str
     """How the OpenAPI document describes the route."""
     body_schema: type[RequestFields] | None = None
-    """The schema of the JSON body, if that does not depend on the model."""
+    """The schema of the body, if that does not depend on the model."""
     takes_item: bool = False
     """Whether the body is one input of a task, such as an image or a text."""
     needs_key: bool = True
+    is_form: bool = False
+    """Whether the fields of `body_schema` come as a multipart form, and not as JSON."""
 
     @property
     def method(self) -> str:

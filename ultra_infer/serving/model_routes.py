@@ -1,6 +1,7 @@
 """The handlers under /v1 that do not generate text: the list of models, embeddings, and predict."""
 
 import base64
+import inspect
 import time
 from typing import Annotated, Any, Literal
 
@@ -13,6 +14,7 @@ from ultra_infer.serving.errors import RequestError
 from ultra_infer.serving.fields import RequestFields
 from ultra_infer.serving.replies import json_reply
 from ultra_infer.serving.service import ServedModel
+from ultra_infer.serving.work import TextsToEmbed
 from ultra_infer.tasks.items import Body
 
 _SERVER_START_TIME = int(time.time())
@@ -27,6 +29,8 @@ class EmbeddingRequest(RequestFields):
     input: str | Annotated[list[str], Field(min_length=1, max_length=2048)]
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: PositiveInt | None = None
+    prompt_name: str | None = None
+    """Which of the model's prompts goes before each text. OpenAI's API lacks this field."""
 
     def texts(self) -> list[str]:
         """Return the texts as a list, even if the request has only one."""
@@ -51,7 +55,12 @@ async def embeddings(context: RequestContext) -> Response:
     model = context.find_model(request.model, api="embeddings")
 
     texts = request.texts()
-    vectors, token_count = await model.queue.submit(texts, item_count=len(texts))
+    parameters = inspect.signature(model.task.batch_predict).parameters
+    if request.prompt_name is not None and "prompt_name" not in parameters:
+        raise RequestError(400, f"{model.name} has no prompts", "unsupported_parameter", "prompt_name")
+    shortened = request.dimensions if "dimensions" in parameters else None
+    work = TextsToEmbed(texts, request.prompt_name, shortened)
+    vectors, token_count = await model.queue.submit(work, item_count=len(texts))
     dimensions = len(vectors[0])
     if request.dimensions is not None and request.dimensions != dimensions:
         message = f"{model.name} gives {dimensions} dimensions, and cannot give {request.dimensions}"

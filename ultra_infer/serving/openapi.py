@@ -17,7 +17,7 @@ _RESPONSES = {"200": {"description": "The answer."}, "default": {"description": 
 
 def openapi_document(routes: Sequence[RouteSpec], service: ModelService) -> dict[str, Any]:
     """Return the document for these routes. The models' names are its examples, and their tasks add their schemas."""
-    readers = [model.task.item_reader() for model in service.loaded_models() if model.task.api == "predict"]
+    readers = [model.task.item_reader() for model in service.loaded_models() if model.speaks("predict")]
     item_schemas = list(dict.fromkeys(reader.request_schema for reader in readers if reader.request_schema))
     body_schemas = [route.body_schema for route in routes if route.body_schema]
     distinct_schemas = dict.fromkeys([*body_schemas, *item_schemas])
@@ -32,7 +32,9 @@ def openapi_document(routes: Sequence[RouteSpec], service: ModelService) -> dict
         path = route.path.replace(":path", "")  # Only Starlette knows this mark of a parameter that may hold a slash.
         operation = {"summary": route.summary, "parameters": _path_parameters(path, examples), "responses": _RESPONSES}
         if route.body_schema:
-            operation["requestBody"] = _json_body(references[route.body_schema, "validation"])
+            media_type = "multipart/form-data" if route.is_form else "application/json"
+            content = {media_type: {"schema": references[route.body_schema, "validation"]}}
+            operation["requestBody"] = {"required": True, "content": content}
         if route.takes_item:
             operation["requestBody"] = _item_body(item_references, readers)
         paths[path] = {route.method.lower(): operation}
@@ -50,10 +52,6 @@ def _path_parameters(path: str, examples: Mapping[str, list[str]]) -> list[dict[
         {"name": name, "in": "path", "required": True, "schema": {"type": "string", "examples": examples[name]}}
         for name in re.findall(r"{(\w+)}", path)
     ]
-
-
-def _json_body(reference: dict[str, Any]) -> dict[str, Any]:
-    return {"required": True, "content": {"application/json": {"schema": reference}}}
 
 
 def _item_body(item_references: list[dict[str, Any]], readers: Sequence[ItemReader]) -> dict[str, Any]:

@@ -15,6 +15,9 @@ from ultra_infer.serving.errors import RequestError
 from ultra_infer.serving.metrics import ServerMetrics
 from ultra_infer.serving.work import runner_for
 
+_APIS_WITH_PREDICT = ("ranking", "transcription")
+"""A task of one of these also answers at the predict route."""
+
 _BODY_BUDGET_BYTES = 2**30
 """The memory for the bodies of all requests under way, unless a model allows a single body that is larger."""
 
@@ -33,6 +36,10 @@ class ServedModel:
     def limits(self) -> ServeSettings:
         """The settings under the deployment's `serve` key."""
         return self.description.settings.serve
+
+    def speaks(self, api: str) -> bool:
+        """Return whether the routes of an API take this model."""
+        return bool(self.task.api == api or (api == "predict" and self.task.api in _APIS_WITH_PREDICT))
 
 
 class ModelService:

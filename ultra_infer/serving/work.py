@@ -4,6 +4,7 @@ import itertools
 import logging
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -35,14 +36,26 @@ def runner_for(task: Task[Any, Any], description: Description) -> BatchRunner:
         return BatchRunner(partial(_run_embeddings, task), task.batch_size, threads)
     if task.api == "chat":  # Each generation has a thread, and the task lets them share its steps.
         return BatchRunner(_run_calls, 1, task.batch_size)
+    if task.api == "transcription":  # So has each recording, and a short one need not wait for a long one.
+        return BatchRunner(partial(_run_call_or_prediction, task), 1, task.batch_size)
     return BatchRunner(partial(_run_predictions, task), task.batch_size, threads)
 
 
-def _run_predictions(task: Task[Any, Any], bodies: list[Body]) -> list[Response | Exception]:
-    """Return the response or the error for each request to the predict route."""
-    items = [_read_body(task.item_reader(), body) for body in bodies]
+def _run_predictions(task: Task[Any, Any], requests: list[Body | Item]) -> list[Any]:
+    """Return the response to each body from the predict route, and the result of each item from another route."""
+    reader = task.item_reader()
+    items = [_read_body(reader, request) if isinstance(request, Body) else request for request in requests]
     results = iter(task.predict_items([item for item in items if isinstance(item, Item)]))
-    return [_respond(task, next(results)) if isinstance(item, Item) else item for item in items]
+    outcomes = [next(results) if isinstance(item, Item) else item for item in items]
+    return [
+        _respond(task, outcome) if isinstance(request, Body) else outcome
+        for request, outcome in zip(requests, outcomes, strict=True)
+    ]
+
+
+def _run_call_or_prediction(task: Task[Any, Any], requests: list[Any]) -> Sequence[Any]:
+    (request,) = requests
+    return _run_predictions(task, requests) if isinstance(request, Body) else [request()]
 
 
 def _read_body(reader: ItemReader, body: Body) -> Item | Exception:
@@ -101,16 +114,29 @@ def _run_tensors(task: Task[Any, Any], requests: list[Tensors]) -> list[Tensors]
     return [answers[index] for index in range(len(requests))]
 
 
-def _run_embeddings(task: Any, requests: list[list[str]]) -> list[tuple[list[Array], int] | Exception]:
-    """Return each request's vectors and its count of tokens, or the error of its first bad text."""
-    all_texts = [text for texts in requests for text in texts]
-    outcomes = iter(without_item_numbers(task.batch_predict(all_texts, errors="return")))
+@dataclass(frozen=True)
+class TextsToEmbed:
+    """The texts of one request, and the arguments of `batch_predict` that it sets."""
 
+    texts: list[str]
+    prompt_name: str | None = None
+    dimensions: int | None = None
+
+
+def _run_embeddings(task: Any, requests: list[TextsToEmbed]) -> list[tuple[list[Array], int] | Exception]:
+    """Return each request's vectors and its count of tokens, or the error of its first bad text."""
     answers: list[tuple[list[Array], int] | Exception] = []
-    for texts in requests:
-        vectors = list(itertools.islice(outcomes, len(texts)))
-        error = _first_error(vectors)
-        answers.append(error or (vectors, sum(map(task.count_tokens, texts))))
+    for (prompt_name, dimensions), group in itertools.groupby(requests, lambda one: (one.prompt_name, one.dimensions)):
+        alike = list(group)
+        # A plugin's task need not know the arguments that a request leaves out.
+        prompt: dict[str, Any] = {} if prompt_name is None else {"prompt_name": prompt_name}
+        arguments = prompt if dimensions is None else prompt | {"dimensions": dimensions}
+        all_texts = [text for request in alike for text in request.texts]
+        outcomes = iter(without_item_numbers(task.batch_predict(all_texts, errors="return", **arguments)))
+        for request in alike:
+            vectors = list(itertools.islice(outcomes, len(request.texts)))
+            error = _first_error(vectors)
+            answers.append(error or (vectors, sum(task.count_tokens(text, **prompt) for text in request.texts)))
     return answers
 
 

@@ -14,9 +14,14 @@ _Schema = TypeVar("_Schema", bound=StrictModel)
 
 CONFIG_FILE = "config.json"
 TOKENIZER_FILE = "tokenizer.json"
-_VOCABULARY_FILE = "vocab.txt"
+TOKENIZER_CONFIG_FILE = "tokenizer_config.json"
+GENERATION_CONFIG_FILE = "generation_config.json"
+VOCABULARY_FILE = "vocab.txt"
 
 _USUAL_LABEL_COUNT = 2
+_USUAL_TOKEN_LIMIT = 512
+_LONGEST_REAL_LIMIT = 2**20
+"""A tokenizer that has no limit saves a huge number as its `model_max_length`."""
 _NOT_TEXT_ENCODERS = ("HeadModel", "CLIPModel", "SiglipModel", "DecoderModel")
 """The endings of class names that end in Model, as a plain text encoder's does, but belong to something else."""
 
@@ -118,5 +123,13 @@ def has_head(folder: ModelFolder, *endings: str) -> bool:
 
 def is_text_encoder(folder: ModelFolder) -> bool:
     """Tell whether a checkpoint has a tokenizer and no head, as BertModel does."""
-    has_tokenizer = TOKENIZER_FILE in folder or _VOCABULARY_FILE in folder
+    has_tokenizer = TOKENIZER_FILE in folder or VOCABULARY_FILE in folder
     return has_tokenizer and has_head(folder, "Model") and not has_head(folder, *_NOT_TEXT_ENCODERS)
+
+
+def token_limit(folder: ModelFolder) -> int:
+    """Return the most tokens that both a text encoder and its tokenizer take."""
+    model_limit = folder.first_json(CONFIG_FILE).get("max_position_embeddings")
+    tokenizer_limit = folder.first_json(TOKENIZER_CONFIG_FILE).get("model_max_length")
+    limits: list[int] = [limit for limit in (model_limit, tokenizer_limit) if limit and limit <= _LONGEST_REAL_LIMIT]
+    return min(limits, default=_USUAL_TOKEN_LIMIT)

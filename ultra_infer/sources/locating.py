@@ -20,6 +20,9 @@ _USUAL_MODEL_FILES = (
     "openvino_model.xml",
 )
 """What exporters call a folder's main model, in the order that we prefer them."""
+_ENCODER_STEMS = ("encoder_model", "_encoder", "embed_tokens")
+"""How the names end that exporters give to the graphs which feed a decoder."""
+
 _UNREADABLE_SUFFIXES = (".pt", ".pth", ".pdmodel", ".safetensors", ".gguf", ".tflite", ".om", ".engine", ".trt")
 
 
@@ -52,9 +55,12 @@ def locate(model: str, base: Path, revision: str | None, cache: Cache, refresh: 
 
 
 def model_files(folder: ModelFolder) -> list[str]:
-    """Return the files in a folder that some backend reads. If one has a usual name, return only that one."""
-    for name in _USUAL_MODEL_FILES:
-        if name in folder:
-            return [name]
+    """Return the files in a folder that some backend reads. If a whole model has a usual name, return only that."""
     formats = registry.formats()
-    return [name for name in folder.files if Path(name).suffix.lower() in formats]
+    names = [name for name in folder.files if Path(name).suffix.lower() in formats]
+    has_encoder = any(Path(name).stem.endswith(_ENCODER_STEMS) for name in names)
+    for name in _USUAL_MODEL_FILES:
+        is_half_a_model = has_encoder and Path(name).stem.startswith("decoder")
+        if name in folder and not is_half_a_model:
+            return [name]
+    return names

@@ -54,6 +54,10 @@ class Conventions:
         """Return what the model's own files say. `folders` has the folder of each role that came with one."""
         return settings_from_paddlex(folders.get(MAIN))
 
+    def task_files(self, folder: ModelFolder) -> list[str]:
+        """Return the files beyond the usual configs that decide the results, for `export` and `batch`."""
+        return []
+
     def decoder_role(self, roles: Collection[str]) -> str | None:
         """Return the role of the graph that holds a KV cache, if the task has one.
 

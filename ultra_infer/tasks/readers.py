@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
+import pydantic
 from PIL import Image
 
 from ultra_infer.base.errors import InputError
@@ -17,6 +18,7 @@ from ultra_infer.ir.arrays import read_arrays
 from ultra_infer.ir.tensor import Array
 from ultra_infer.media import audio, image
 from ultra_infer.tasks.items import Body, Item, ItemReader, is_file, is_folder
+from ultra_infer.tasks.text_files import TEXT_SUFFIXES, names_a_file, read_text_file
 
 RowPrompt: TypeAlias = str | list[dict[str, Any]]
 """A row's `prompt`: a text, or in JSON Lines also chat messages."""
@@ -45,7 +47,7 @@ class AudioReader(ItemReader):
     """An item is a recording. A user's code gets `(samples, rate)`, at the option `sample_rate` if it has one."""
 
     noun = "recordings"
-    suffixes = audio.SUFFIXES
+    suffixes: tuple[str, ...] = audio.SUFFIXES
 
     def decode(self, value: Any, options: object) -> audio.Audio:
         return audio.read_audio(value, getattr(options, "sample_rate", None))
@@ -59,25 +61,40 @@ class AudioReader(ItemReader):
 class TextColumns(StrictModel):
     prompt: RowPrompt | None = None
     text: str | None = None
+    file: str | None = None
 
 
 class TextReader(ItemReader):
-    """An item is a text. Each argument of a command is one."""
+    """An item is a text. Each argument of a command is one, or names a file or a folder of files that hold one."""
 
-    columns = TextColumns
-    file_columns = ()
-    text_columns = ("prompt", "text")
+    noun = "text files"
+    suffixes = TEXT_SUFFIXES
+    columns: type[pydantic.BaseModel] = TextColumns
+    text_columns: tuple[str, ...] = ("prompt", "text")
+
+    def from_file(self, path: Path) -> str:
+        return read_text_file(path)
 
     def from_arguments(self, arguments: Sequence[str]) -> list[Item]:
-        return [Item(text, text, f"text-{number}") for number, text in enumerate(arguments, 1)]
+        items = []
+        for number, argument in enumerate(arguments, 1):
+            is_folder_name = is_folder(argument) and os.sep in argument  # A word may be a folder's name by chance.
+            if names_a_file(argument) or is_folder_name:
+                items += super().from_arguments([argument])
+            else:
+                items.append(Item(argument, argument, f"text-{number}"))
+        return items
+
+    def from_argument(self, argument: str) -> Any:
+        return self.from_arguments([argument])[0].value
 
     def from_row(self, row: Mapping[str, Any], base: Path) -> Item:
-        texts = [row[column] for column in self.text_columns if column in row]
-        if not texts:
+        columns = [column for column in ("prompt", "text", "file") if column in row]
+        if not columns:
             raise InputError("the row has no prompt")
-        if len(texts) > 1:
-            raise InputError("the row has both a prompt and a text. They mean the same, so give one.")
-        return Item(texts[0])
+        if len(columns) > 1:
+            raise InputError(f"the row has both a {columns[0]} and a {columns[1]}. They mean the same, so give one.")
+        return super().from_row(row, base) if columns == ["file"] else Item(row[columns[0]])
 
     def from_body(self, body: Body) -> Item:
         """Read the body as the text itself, or as JSON: a string, or an object with only `text`."""
@@ -86,7 +103,7 @@ class TextReader(ItemReader):
                 return Item(body.data.decode("utf-8-sig"))
             except UnicodeDecodeError:
                 raise InputError("the body is not UTF-8 text") from None
-        value = _parse_json(body.data, "the body")
+        value = parse_json(body.data, "the body")
         if isinstance(value, dict) and list(value) == ["text"]:
             value = value["text"]
         if not isinstance(value, str):
@@ -123,7 +140,7 @@ class ArraysReader(ItemReader):
         """Read the body as an .npz file, or as a JSON object of nested lists."""
         if body.data.startswith(b"PK"):
             return Item(_unpack_arrays(body))
-        value = _parse_json(body.data, "the body, which is not an .npz file,")
+        value = parse_json(body.data, "the body, which is not an .npz file,")
         if not isinstance(value, dict):
             raise InputError("a JSON body must be an object with a nested list of numbers for each array")
         return Item({name: _array_from_json(name, values) for name, values in value.items()})
@@ -152,7 +169,7 @@ class JsonReader(ItemReader):
         try:
             if path.stat().st_size > MAX_JSON_BYTES:
                 raise InputError(f"{path} is larger than the limit of {MAX_JSON_BYTES:,} bytes")
-            return _parse_json(path.read_bytes(), str(path))
+            return parse_json(path.read_bytes(), str(path))
         except OSError as error:
             raise InputError(f"cannot read {path}: {error.strerror}") from error
 
@@ -162,7 +179,7 @@ class JsonReader(ItemReader):
             if is_file(argument) or is_folder(argument) or argument.lower().endswith(self.suffixes):
                 items += super().from_arguments([argument])
             else:
-                value = _parse_json(argument, f"the argument {argument!r:.60}, which is not a file,")
+                value = parse_json(argument, f"the argument {argument!r:.60}, which is not a file,")
                 items.append(Item(value, argument, f"item-{number}"))
         return items
 
@@ -176,7 +193,7 @@ class JsonReader(ItemReader):
         return Item(dict(row))
 
     def from_body(self, body: Body) -> Item:
-        return Item(_parse_json(body.data, "the body"))
+        return Item(parse_json(body.data, "the body"))
 
 
 READERS: Mapping[str, ItemReader] = {
@@ -188,7 +205,8 @@ READERS: Mapping[str, ItemReader] = {
 }
 
 
-def _parse_json(data: str | bytes, name: str) -> Any:
+def parse_json(data: str | bytes, name: str) -> Any:
+    """Return the value of some JSON. `name` is what an error calls it."""
     try:
         return json.loads(data)
     except (ValueError, RecursionError) as error:

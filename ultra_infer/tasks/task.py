@@ -46,7 +46,7 @@ class Task(ABC, Generic[Input, Result]):
     """The kind of item: 'image', 'text', 'audio', 'arrays' or 'json'. Any other kind needs its own `item_reader`."""
     gives: ClassVar[Literal["data", "image"]] = "data"
     """An image cannot be printed, so `run` asks for --output before it makes one."""
-    api: ClassVar[Literal["predict", "tensors", "embeddings", "chat"]] = "predict"
+    api: ClassVar[Literal["predict", "tensors", "embeddings", "chat", "ranking", "transcription"]] = "predict"
     """Which of the server's protocols it speaks. docs/extending.md lists what each needs of a task."""
 
     Options: ClassVar[type[pydantic.BaseModel]] = options.Options

@@ -199,7 +199,7 @@ def _take_shared_settings(graphs: dict[str, dict[str, Any]]) -> dict[str, Any]:
 def _task_settings(deployment: Deployment, folder: Path, code_copier: "_CodeCopier") -> dict[str, Any]:
     """Copy the files that the task reads, and return its keys."""
     if deployment.folder:
-        for name in deployment.folder.side_files:
+        for name in {*deployment.folder.side_files, *deployment.task_files()}:
             (folder / name).parent.mkdir(exist_ok=True)
             shutil.copyfile(deployment.folder.path(name), folder / name)
 

@@ -1,5 +1,6 @@
-"""The three routes of OpenAI's API that generate text. docs/openai.md describes them.
+"""The routes of OpenAI's API that generate text. docs/openai.md describes them.
 
-Each has a module for its request and one for its handler: `chat_request.py` and `chat.py`, `completion_request.py` and
-`completions.py`, `responses_request.py` and `responses.py`. All three generate through `job.py`.
+Three have a module for their request and one for their handler: `chat_request.py` and `chat.py`,
+`completion_request.py` and `completions.py`, `responses_request.py` and `responses.py`. They generate through
+`job.py`. `audio.py` has the two routes that transcribe speech.
 """

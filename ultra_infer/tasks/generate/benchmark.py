@@ -83,13 +83,13 @@ class GenerationBenchmark(Benchmark):
 
 
 def _generate_for(model: TextGenerator, prompt: Any, seconds: float) -> list[Stats]:
-    """Generate in fresh sessions for about this long, and at least once."""
+    """Generate for about this long, and at least once. Each run reads the whole prompt."""
+    model.kept_sessions = 0
     config = GenerationConfig(max_new_tokens=NEW_TOKENS, temperature=0, ignore_eos=True)
     runs: list[Stats] = []
     spent = 0.0
     while not runs or spent < seconds:
-        with model.session() as session:
-            stats = session.generate(prompt, config).stats
+        stats = model.stream_continuation(prompt, config).finish().stats
         runs.append(stats)
         spent += stats.first_token_seconds + NEW_TOKENS / (stats.decode_tokens_per_second or 1)
     return runs

@@ -3,11 +3,12 @@
 import threading
 from collections.abc import Generator, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from typing import Any
 
 from pydantic import Field
 
-from ultra_infer.base.errors import ConfigError, InputError
+from ultra_infer.base.errors import ConfigError, InputError, UnsupportedError
 from ultra_infer.base.settings import SettingError
 from ultra_infer.contract.option import RuntimeOption
 from ultra_infer.generation.chat_template import ChatTemplate
@@ -20,12 +21,15 @@ from ultra_infer.generation.results import Generation
 from ultra_infer.generation.sequence import TokenSequence
 from ultra_infer.generation.session import Session
 from ultra_infer.generation.shared_model import SharedLanguageModel
+from ultra_infer.generation.source_encoder import TextSourceEncoder
+from ultra_infer.generation.source_prompts import SourcePrompter, checkpoint_defaults, forced_tokens, start_token
 from ultra_infer.generation.steps import PREFILL_CHUNK
 from ultra_infer.generation.stream import Deltas, OnStats, OnToken, Stream
 from ultra_infer.ir.tensor import Array
 from ultra_infer.media.image import ChannelOrder, ImageLike
 from ultra_infer.media.tokenizer import Tokenizer
 from ultra_infer.models.conversion import default_context
+from ultra_infer.nn import ENCODER
 from ultra_infer.runtime.graph_set import GraphSet, parts_of
 from ultra_infer.runtime.verifying.verdict import Verification, gravest
 from ultra_infer.sources.folder import ModelFolder
@@ -73,8 +77,11 @@ class TextGenerator(Task[Any, Generation]):
         _refuse_decoder_dumps(dumps, decoder)
         images = _open_image_encoder(graphs, folder, options)
         self._shared = _assemble_model(decoder, images, folder, options)
+        if parts_of(ENCODER, graphs.roles) or decoder.signature.state_spec.constants:
+            self._shared = _with_encoder(self._shared, graphs, folder)
         context = self._shared.prompter.context_length
-        graphs.expect_shapes(role, decoder.signature.shape_ranges(batch_size, PREFILL_CHUNK, context))
+        source = self._shared.encoder.max_tokens if self._shared.encoder else 1
+        graphs.expect_shapes(role, decoder.signature.shape_ranges(batch_size, PREFILL_CHUNK, context, source))
         super().__init__(graphs, batch_size)
 
     @property
@@ -96,6 +103,8 @@ class TextGenerator(Task[Any, Generation]):
 
     def session(self) -> Session:
         """Return a new, empty session on this model's weights."""
+        if self._shared.encoder:
+            raise UnsupportedError("an encoder-decoder reads each prompt whole, so it has no sessions. Use predict.")
         return Session(self._shared)
 
     def predict(
@@ -145,16 +154,24 @@ class TextGenerator(Task[Any, Generation]):
 
     def tokenize(self, text: str) -> list[int]:
         """Return the text's token ids without the chat template, as `prefill` would read it at a session's start."""
-        return self._shared.prompter.of_inputs([text], at_start=True).tokens
+        prompt = self._shared.prompter.of_inputs([text], at_start=True)
+        return prompt.source or prompt.tokens
 
     def logits(self, token_ids: Any) -> Array:
-        """Return logits of [tokens, vocabulary], in which each token's row scores the token that would follow it."""
-        return self._compute_logits(Prompt(self._shared.prompter.checked_token_ids(token_ids)))
+        """Return logits of [tokens, vocabulary], in which each token's row scores the token that would follow it.
+
+        An encoder-decoder gets the tokens both as its prompt and as its answer.
+        """
+        tokens = self._shared.prompter.checked_token_ids(token_ids)
+        if self._shared.encoder and tokens:
+            start = self._shared.prompter.of_inputs([tokens], at_start=True)
+            return self._compute_logits(replace(start, tokens=[*start.tokens, *tokens]), first=len(start.tokens))
+        return self._compute_logits(Prompt(tokens))
 
     def logits_after(self, prompt: Any, answer: Sequence[int]) -> Array:
         """Return the logits that score an answer to a prompt: a row for each of its tokens, and one for the next."""
         chat = self._shared.prompter.of_chat(prompt)
-        with_answer = Prompt([*chat.tokens, *answer], chat.tiles)
+        with_answer = replace(chat, tokens=[*chat.tokens, *answer])
         return self._compute_logits(with_answer, first=len(chat.tokens) - 1)
 
     def example(self) -> Any:
@@ -175,6 +192,10 @@ class TextGenerator(Task[Any, Generation]):
         state_inputs = decoder.signature.empty_state_inputs(len(chat.tokens))
 
         inputs: dict[str, Mapping[str, Any]] = {decoder.role: token_inputs | state_inputs}
+        encoder = self._shared.encoder
+        if encoder:
+            inputs[ENCODER] = encoder.inputs(chat.source)
+            inputs[decoder.role] = {**inputs[decoder.role], **encoder.encode(inputs[ENCODER])}
         if images and chat.tiles:
             first_tile = next(iter(chat.tiles.values()))
             inputs[VISION] = images.inputs(first_tile)
@@ -317,6 +338,22 @@ def _assemble_model(
         grammar_compiler=GrammarCompiler(tokenizer, vocabulary_size, eos_tokens),
         stated_config=stated_config(options, generation_config),
         eos_tokens=eos_tokens,
+    )
+
+
+def _with_encoder(model: SharedLanguageModel, graphs: GraphSet, folder: ModelFolder) -> SharedLanguageModel:
+    """Return the model as an encoder-decoder. Older checkpoints have their generation settings in config.json."""
+    if not parts_of(ENCODER, graphs.roles):
+        raise SettingError(("graphs",), f"this decoder needs the graph {ENCODER}")
+    encoder = TextSourceEncoder(graphs, model.decoder.signature.state_spec)
+    model_config = _optional_json(folder, "config.json")
+    settings = _optional_json(folder, "generation_config.json") or model_config
+    prompter = SourcePrompter(
+        **vars(model.prompter), start_token=start_token(model_config | settings), max_source_tokens=encoder.max_tokens
+    )
+    stated = model.stated_config.over(checkpoint_defaults(settings, folder.name))
+    return replace(
+        model, encoder=encoder, prompter=prompter, stated_config=stated, forced_tokens=forced_tokens(settings)
     )
 
 

@@ -9,6 +9,7 @@ from ultra_infer.base.settings import StrictModel
 from ultra_infer.media import image
 from ultra_infer.tasks.items import Item, ItemReader, is_file, is_folder
 from ultra_infer.tasks.readers import ImageReader, RowPrompt
+from ultra_infer.tasks.text_files import TEXT_SUFFIXES, names_a_file, read_text_file
 
 _QUESTION_ABOUT_AN_IMAGE = "Describe this picture."
 
@@ -26,7 +27,7 @@ class PromptReader(ItemReader):
     text_columns = ("prompt",)
 
     def from_arguments(self, arguments: Sequence[str]) -> list[Item]:
-        """Return one prompt, made of all the arguments' words and images."""
+        """Return one prompt, made of all the arguments' words, text files and images."""
         if not "".join(arguments).strip():
             raise InputError("the prompt is empty")
 
@@ -34,12 +35,11 @@ class PromptReader(ItemReader):
         for argument in arguments:
             if _names_an_image(argument):
                 parts.append(Path(argument))
-            elif parts and isinstance(parts[-1], str):
-                parts.append(f" {argument}")
-            else:
-                parts.append(argument)
-        images = tuple(part for part in parts if isinstance(part, Path))
-        return [Item(parts, " ".join(arguments), "answer", images)]
+                continue
+            text = _text_of(argument)
+            parts.append(f" {text}" if parts and isinstance(parts[-1], str) else text)
+        files = tuple(Path(argument) for argument in arguments if _names_an_image(argument) or is_file(argument))
+        return [Item(parts, " ".join(arguments), "answer", files)]
 
     def samples(self, argument: str) -> list[Item]:
         """Return a text as a prompt of its own. An image, or each one in a folder, gets a question about it."""
@@ -53,6 +53,21 @@ class PromptReader(ItemReader):
             raise InputError("the row has no prompt")
         prompt = [base / row["file"], row["prompt"]] if row.get("file") else row["prompt"]
         return Item(prompt, arguments={"seed": row.get("seed")})
+
+
+def _text_of(argument: str) -> str:
+    """Return an argument's words, or the text of the file that it names. A mistyped image's name is refused."""
+    suffix = Path(argument).suffix.lower()
+    if len(argument.split()) == 1 and "://" not in argument and suffix not in TEXT_SUFFIXES:
+        for image_suffix in image.SUFFIXES:
+            if _is_slip_for(suffix, image_suffix):
+                raise InputError(f"{argument} is no image's name. Did you mean {Path(argument).stem}{image_suffix}?")
+    return read_text_file(Path(argument)) if names_a_file(argument) else argument
+
+
+def _is_slip_for(typed: str, suffix: str) -> bool:
+    """Return whether a suffix has the letters of another in the wrong order, or has one of them twice."""
+    return set(typed) == set(suffix) and len(typed) - len(suffix) in (0, 1)
 
 
 def _names_an_image(argument: str) -> bool:

@@ -8,7 +8,7 @@ from ultra_infer.base.settings import SettingError
 from ultra_infer.generation.config import GenerationConfig
 from ultra_infer.generation.images import VISION
 from ultra_infer.generation.results import Generation
-from ultra_infer.nn import DECODER
+from ultra_infer.nn import DECODER, ENCODER
 from ultra_infer.sources import huggingface, sentence_transformers
 from ultra_infer.sources.folder import ModelFolder
 from ultra_infer.tasks.conventions import MAIN, Conventions, check_roles
@@ -37,7 +37,7 @@ class LanguageModelConventions(Conventions):
 
     def check_roles(self, task: str, roles: Collection[str]) -> None:
         decoder = self.decoder_role(roles)
-        check_roles(task, roles, required=[decoder], optional=[VISION])
+        check_roles(task, roles, required=[decoder], optional=[VISION, ENCODER])
         if decoder not in roles:
             raise SettingError(("graphs",), "a decoder holds its cache, so it cannot run in parts")
 

@@ -7,9 +7,13 @@ out where it does not apply, or jobs from earlier releases could not be resumed.
 from typing import Any
 
 from ultra_infer.base.cache import Cache
+from ultra_infer.contract.option import RuntimeOption
 from ultra_infer.deploy.deployment import Deployment
 from ultra_infer.deploy.task_settings import read_labels
+from ultra_infer.models import exporter
 from ultra_infer.sources import diffusers, huggingface, image_processor, paddlex
+from ultra_infer.sources.locating import model_files
+from ultra_infer.tasks.conventions import MAIN
 
 OPTION_FILES = "file that an option names"
 """Job files of the first release lack this key, even where an option names a file."""
@@ -49,11 +53,28 @@ def job_identity(deployment: Deployment) -> dict[str, Any]:
     return identity
 
 
+def model_as_onnx_file(deployment: Deployment) -> dict[str, Any] | None:
+    """Return the identity's `model` for the ONNX file of a checkpoint that a family builds, if there is such a file.
+
+    A job that was begun before that family existed ran the folder's own file, or one that the exporter has left in
+    the cache. Both give the answers of the graph that is built.
+    """
+    folder = deployment.folder
+    if folder is None or deployment.rebuildable_roles != (MAIN,):
+        return None
+    if not model_files(folder):
+        folder = exporter.find_export(folder, deployment.task.name, Cache()) or folder
+    names = model_files(folder)
+    if len(names) != 1:
+        return None
+    return _model_digests(deployment) | {MAIN: RuntimeOption(folder.graph_path(names[0])).cache_key()["model"]}
+
+
 def _model_digests(deployment: Deployment) -> dict[str, Any]:
     digests = {role: option.cache_key()["model"] for role, option in deployment.graphs.items()}
     folder = deployment.folder
     if folder:
-        digests |= {name: folder.digest(name) for name in _CONFIG_FILES if name in folder}
+        digests |= {name: folder.digest(name) for name in (*_CONFIG_FILES, *deployment.task_files()) if name in folder}
     if deployment.settings.host_tensors:
         digests["host_tensors"] = Cache().digest(deployment.description.path("host_tensors"))
     return digests

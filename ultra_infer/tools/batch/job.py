@@ -13,7 +13,7 @@ from ultra_infer.deploy.deployment import Deployment
 from ultra_infer.deploy.description import Description
 from ultra_infer.deploy.resolving import resolve
 from ultra_infer.tasks.items import is_file
-from ultra_infer.tools.batch.identity import job_identity
+from ultra_infer.tools.batch.identity import job_identity, model_as_onnx_file
 from ultra_infer.tools.batch.ledger import Ledger
 from ultra_infer.tools.batch.on_ray import run_on_ray
 from ultra_infer.tools.batch.rows import Row, base_folder, read_rows
@@ -44,7 +44,7 @@ def run_job(
     base = base_folder(inputs)
     files_folder = f"{output.name}.files"
 
-    with Ledger(output, job_identity(deployment)) as ledger:
+    with Ledger(output, job_identity(deployment), lambda: model_as_onnx_file(deployment)) as ledger:
         rows = read_rows(inputs, deployment.task)
         if inputs.is_dir():  # The job's own pictures and dumps may lie in the folder too.
             rows = (row for row in rows if f"{files_folder}/" not in row.key)

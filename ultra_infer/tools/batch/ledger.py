@@ -8,7 +8,7 @@ import json
 import os
 import sqlite3
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any, Self
@@ -42,10 +42,14 @@ class Ledger:
     Call `plan` with all rows, run those that are `pending`, and call `begin` before the first `add`.
 
     `job_identity` holds whatever decides the results, such as the model's digest. It is stored beside the output, as
-    OUTPUT.job, and only the same job may add to that output.
+    OUTPUT.job, and only the same job may add to that output. `other_model` returns another value that the stored
+    `model` may have.
     """
 
-    def __init__(self, output: Path, job_identity: Mapping[str, Any]) -> None:
+    def __init__(
+        self, output: Path, job_identity: Mapping[str, Any], other_model: Callable[[], object] = lambda: None
+    ) -> None:
+        self._other_model = other_model
         self.total = 0
         """The number of rows that are planned."""
         self.resumed = 0
@@ -153,6 +157,8 @@ class Ledger:
             raise ConfigError(f"{problem}. Give a new --output.") from None
         earlier_job.setdefault(OPTION_FILES, self._job.get(OPTION_FILES))
         differences = [name for name, value in self._job.items() if earlier_job.get(name) != value]
+        if differences == ["model"] and earlier_job.get("model") == json.loads(json_text(self._other_model())):
+            return
         if differences:
             raise ConfigError(
                 f"{self._output} was begun with a different {' and '.join(differences)}, so it cannot be resumed. "

@@ -102,6 +102,8 @@ class Search:
             precisions = [current]
         elif self._space.is_decoder(role) and self._space.stored_precision(role) == "fp32":
             precisions = [*_WEIGHT_PRECISIONS, current]
+        elif self._space.is_rebuildable(role):
+            precisions = ["int8", *_NARROW_FLOATS, current]
         else:
             precisions = [*_NARROW_FLOATS, current]
 

@@ -58,10 +58,14 @@ class SearchSpace:
         owner, own_role = self._owners[role]
         return own_role == owner.decoder_role
 
+    def is_rebuildable(self, role: str) -> bool:
+        """Tell whether a graph can be built again from its checkpoint, with weights of another precision."""
+        owner, own_role = self._owners[role]
+        return own_role in owner.rebuildable_roles
+
     def stored_precision(self, role: str) -> str | None:
         """Return the most exact precision that a graph can have, or None for a file that is not ONNX."""
-        owner, _ = self._owners[role]
-        if owner.is_built and self.is_decoder(role):  # It can be built again from its checkpoint.
+        if self.is_rebuildable(role):
             return "fp32"
         option = replace(self.options[role])  # The copy keeps the parsed weights out of the option.
         if option.model_format != ".onnx":
@@ -70,6 +74,6 @@ class SearchSpace:
 
     def can_calibrate(self, role: str) -> bool:
         """Tell whether an int8 graph may be made of this one."""
-        if self.is_decoder(role) or self.fixed.precision not in (None, "int8"):
+        if self.is_decoder(role) or self.is_rebuildable(role) or self.fixed.precision not in (None, "int8"):
             return False
         return self.stored_precision(role) == "fp32"

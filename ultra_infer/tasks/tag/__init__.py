@@ -1,0 +1,1 @@
+"""Finding named entities, or any other labelled spans, in a text."""
