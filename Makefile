@@ -26,7 +26,7 @@ lint: .venv-dev/installed
 	.venv-dev/bin/mypy
 	.venv-dev/bin/lint-imports
 
-bench: .venv-live/installed .venv-peers/llama .venv-llama-server/bin/llama-server .venv-peers/llama-server
+bench: .venv-live/text-and-speech-peers .venv-peers/llama .venv-llama-server/bin/llama-server .venv-peers/llama-server
 	.venv-live/bin/python benchmarks/all.py $(ONLY)
 
 matrix: .venv-dev/installed
@@ -37,6 +37,10 @@ matrix: .venv-dev/installed
 .venv-live/installed: REQUIREMENTS = -e '.[dev]' -r tests/requirements-live.txt
 .venv-peers/installed: REQUIREMENTS = -r benchmarks/requirements-peers.txt
 .venv-live/installed: tests/requirements-live.txt
+
+.venv-live/text-and-speech-peers: .venv-live/installed
+	.venv-live/bin/python -m pip install --quiet fastembed faster-whisper
+	touch $@
 
 # llama.cpp is compiled for this CPU, which needs a C++ compiler.
 .venv-peers/llama: .venv-peers/installed

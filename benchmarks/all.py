@@ -20,6 +20,8 @@ NAMES = (
     "vision_language",
     "classify",
     "ocr",
+    "text",
+    "speech",
     "parts",
     "serve",
     "batch",
@@ -29,6 +31,7 @@ NAMES = (
     "verifying",
 )
 _OURS = ("onnxruntime", "openvino", "pillow", "rapidocr", "torch", "transformers")
+_PEERS_OF = {"text": ("fastembed", "sentence-transformers"), "speech": ("ctranslate2", "faster-whisper")}
 _PEERS = ("onnxruntime-genai", "openvino-genai", "llama-cpp-python")
 
 
@@ -49,7 +52,8 @@ def main(names):
         importlib.import_module(name).main()
         if not harness.ROWS:  # This machine lacks the device, so the stored figures stay.
             continue
-        versions = {one: version(one) for one in _OURS} | (peer_versions() if name == "generate" else {})
+        packages = (*_OURS, *_PEERS_OF.get(name, ()))
+        versions = {one: version(one) for one in packages} | (peer_versions() if name == "generate" else {})
         run = {"date": str(datetime.date.today()), "cpu": cpu(), "threads": harness.THREADS, "versions": versions}
         results = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
         results[name] = run | {"rows": harness.ROWS}

@@ -54,6 +54,8 @@ def test_only_a_task_spells_its_name():
     """A model family also says which task it serves."""
     allowed = {
         ("ultra_infer.sources.ultralytics", "detect"),  # This is Ultralytics' own word, in its metadata.
+        ("ultra_infer.serving.openai_api.audio", "segment"),  # This is OpenAI's word, for a stretch of speech.
+        ("ultra_infer.serving.fields", "tag"),  # This is pydantic's word, for the member of a union.
         ("ultra_infer.conformance.families", "tensor"),  # It loads a graph as a user would, and branches on nothing.
     }
     found = {
@@ -69,7 +71,7 @@ def test_only_a_family_spells_its_name_or_its_architectures():
     from ultra_infer.models.families import installed_families
 
     owners = dict(FAMILIES)
-    homes_by_stem = {name.removesuffix("_text"): home for name, home in FAMILIES.items()}
+    homes_by_stem = {name.removesuffix("_text").replace("-", ""): home for name, home in FAMILIES.items()}
     for architecture in installed_families().architectures():
         stem = next(stem for stem in homes_by_stem if architecture.lower().startswith(stem))
         owners[architecture] = homes_by_stem[stem]

@@ -45,8 +45,16 @@ CHECKPOINTS = {
     "ResNetForImageClassification": tiny.RESNET,
     "ViTForImageClassification": tiny.VIT,
     "DetrForObjectDetection": tiny.DETR,
+    "BartForConditionalGeneration": tiny.BART,
+    "T5ForConditionalGeneration": tiny.T5,
+    "WhisperForConditionalGeneration": tiny.WHISPER,
+    **tiny.EMBEDDERS,
+    **{stem + head: config for stem, config in tiny.TEXT_ENCODERS.items() for head in tiny.TEXT_HEADS},
 }
 """The config of a tiny checkpoint for each architecture that a family builds."""
+REPEATED_PARTS = {stem + head for stem in tiny.TEXT_ENCODERS for head in tiny.TEXT_HEADS} | set(tiny.EMBEDDERS)
+"""These are built of the same parts as another checkpoint."""
+REPEATED_PARTS -= {"BertForSequenceClassification", "MPNetForTokenClassification", "Qwen3Model"}
 EDITS = {"DetrForObjectDetection": tiny.use_timm_names}
 AMPERE, TURING = (8, 6), (7, 5)
 
@@ -93,6 +101,12 @@ def picture_ranges(graph):
     return {pixels.name: ui.ShapeRange(*bounds)}
 
 
+def input_ranges(graph):
+    if graph.inputs[0].name != "input_ids":
+        return picture_ranges(graph)
+    return {info.name: ui.ShapeRange((1, 1), (1, 64), (4, 128)) for info in graph.inputs}
+
+
 def quantised_as_by_tune(graph, path):
     ((name, allowed),) = picture_ranges(graph).items()
     sample = {name: np.random.default_rng(0).standard_normal(allowed.min, np.float32)}
@@ -105,7 +119,7 @@ def build(graph, precision=None, **settings):
     if ui.StateSpec.from_metadata(graph.metadata):
         option = decoder_option(graph, "tensorrt", precision=precision, **{"context": 256, **settings})
     else:
-        option = ui.RuntimeOption(graph, backend="tensorrt", precision=precision, shapes=picture_ranges(graph))
+        option = ui.RuntimeOption(graph, backend="tensorrt", precision=precision, shapes=input_ranges(graph))
     option.verify = "off"
     ui.Runtime(option).close()
 
@@ -119,7 +133,7 @@ def no_retries(caplog):
 
 
 @pytest.mark.live
-@pytest.mark.parametrize("architecture", CHECKPOINTS)
+@pytest.mark.parametrize("architecture", [name for name in CHECKPOINTS if name not in REPEATED_PARTS])
 def test_a_family_builds_at_every_precision(architecture, engines, no_retries, tmp_path):
     checkpoint = save_checkpoint(architecture, tmp_path / "checkpoint")
     for precision in TensorRtBackend.probe(ui.RuntimeOption()).devices["gpu"].precisions:

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
+import ultra_infer as ui
 from ultra_infer.conformance import family_tests
 from ultra_infer.models import qwen3
 from ultra_infer.models.families import installed_families
@@ -70,6 +71,35 @@ DETR = {
     "decoder_attention_heads": 2,
     "decoder_ffn_dim": 40,
 }
+TEXT_ENCODER = ENCODER | {"hidden_size": 48, "vocab_size": 300, "max_position_embeddings": 200, "num_labels": 3}
+DISTILBERT = {"dim": 48, "n_layers": 2, "n_heads": 3, "hidden_dim": 16, "vocab_size": 300, "num_labels": 3}
+TEXT_ENCODERS = {
+    "Bert": TEXT_ENCODER,
+    "DistilBert": DISTILBERT | {"activation": "relu", "sinusoidal_pos_embds": True},
+    "MPNet": TEXT_ENCODER,
+    "Roberta": TEXT_ENCODER | {"type_vocab_size": 1},
+    "XLMRoberta": TEXT_ENCODER | {"type_vocab_size": 1, "hidden_act": "gelu_new", "layer_norm_eps": 1e-3},
+}
+TEXT_HEADS = ("Model", "ForMaskedLM", "ForSequenceClassification", "ForTokenClassification")
+EMBEDDERS = {
+    "LlamaModel": DECODER,
+    "MistralModel": DECODER | {"sliding_window": 5},
+    "Qwen2Model": DECODER | SLIDING_LAST_LAYER,
+    "Qwen3Model": DECODER | {"head_dim": 32},
+}
+ENCODER_DECODER = {
+    "d_model": 64,
+    "encoder_layers": 2,
+    "encoder_attention_heads": 2,
+    "encoder_ffn_dim": 32,
+    "decoder_layers": 3,
+    "decoder_attention_heads": 4,
+    "decoder_ffn_dim": 48,
+}
+BART = ENCODER_DECODER | {"vocab_size": 300, "max_position_embeddings": 256}
+T5 = {"vocab_size": 300, "d_model": 64, "d_kv": 16, "d_ff": 32, "num_layers": 2, "num_heads": 3}
+T5 |= {"decoder_start_token_id": 0, "relative_attention_num_buckets": 8, "relative_attention_max_distance": 10}
+WHISPER = ENCODER_DECODER | {"num_mel_bins": 128, "max_source_positions": 100, "max_target_positions": 256}
 TO_TIMM = {
     r"embedder\.embedder\.convolution": "conv1",
     r"embedder\.embedder\.normalization": "bn1",
@@ -88,6 +118,14 @@ def live_tests(architecture, configs, **settings):
 
 def pixels(height, width):
     return {"pixel_values": np.random.default_rng(0).standard_normal((2, 3, height, width), np.float32)}
+
+
+def texts(with_types=False, padding=60):
+    """Two rows, one of them padded, that are longer than the largest distance which relative positions tell apart."""
+    input_ids = np.random.default_rng(0).integers(300, size=(2, 150))
+    input_ids[0, 7] = 1  # RoBERTa does not count a padding token, even in the middle of a text.
+    inputs = {"input_ids": input_ids, "attention_mask": (np.arange(150) < [[150], [150 - padding]]).astype(np.int64)}
+    return inputs | {"token_type_ids": (np.arange(150) > [[20], [50]]).astype(np.int64)} if with_types else inputs
 
 
 def use_timm_names(folder):
@@ -190,6 +228,41 @@ test_vit = live_tests(
     inputs=pixels(32, 48),
 )
 test_detr = live_tests("DetrForObjectDetection", {"resnet50": DETR}, inputs=pixels(64, 96), edit=use_timm_names)
+test_bart = live_tests(
+    "BartForConditionalGeneration",
+    {"tied": BART, "scaled": BART | {"scale_embedding": True, "tie_word_embeddings": False}},
+)
+test_t5 = live_tests(
+    "T5ForConditionalGeneration",
+    {
+        "first": T5,
+        "gated": T5 | {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False, "num_decoder_layers": 3},
+    },
+)
+for stem, config in TEXT_ENCODERS.items():
+    for head in ("Model", "ForSequenceClassification", "ForTokenClassification"):
+        globals()[f"test_{stem}{head}"] = live_tests(stem + head, {"padded": config}, inputs=texts(stem == "Bert"))
+    COVERED.add(f"{stem}ForMaskedLM")  # The test below has these.
+for name, config in EMBEDDERS.items():
+    # Padding that is longer than a sliding window sees no token at all, and then has no defined state.
+    globals()[f"test_{name}"] = live_tests(name, {"padded": config}, inputs=texts(padding=4))
+COVERED.add("WhisperForConditionalGeneration")  # tests/tasks/test_transcribe.py has it, with its spectrogram.
+
+
+@pytest.mark.live
+@pytest.mark.parametrize("stem", TEXT_ENCODERS)
+def test_a_pretrained_checkpoint_is_its_encoder(stem, tmp_path):
+    import torch
+    import transformers
+
+    model_class = getattr(transformers, f"{stem}ForMaskedLM")
+    reference = model_class(model_class.config_class(**TEXT_ENCODERS[stem])).eval()
+    reference.save_pretrained(tmp_path)
+    inputs = texts(stem == "Bert")
+    with torch.no_grad():
+        expected = reference.base_model(**{name: torch.tensor(array) for name, array in inputs.items()})[0]
+    with ui.load(tmp_path, task="tensor") as model:
+        np.testing.assert_allclose(model.predict(inputs)["last_hidden_state"], expected, atol=1e-4)
 
 
 def test_every_registered_architecture_has_a_case():

@@ -16,6 +16,8 @@ ROOT = Path(__file__).parents[2]
 RESNET, VIT = "microsoft/resnet-50", "google/vit-base-patch16-224"
 GRANITE = "ibm-granite/granite-4.0-350m"
 SMOLLM, SMOLVLM = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolVLM-256M-Instruct"
+RERANKER, TAGGER = "cross-encoder/ms-marco-MiniLM-L6-v2", "dslim/bert-base-NER"
+SENTIMENT, FLAN = "distilbert/distilbert-base-uncased-finetuned-sst-2-english", "google/flan-t5-small"
 DOUBLE = "double (float[n, 2] x) => (float[n, 2] y) { y = Add(x, x) }"
 
 

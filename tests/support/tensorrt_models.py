@@ -55,7 +55,7 @@ def graphs_of(checkpoint, precision):
 
 def decoder_option(graph, backend, *, rows=4, context=CONTEXT, **settings):
     """Return an option for a decoder's graph, with the ranges that the task `generate` would give it."""
-    ranges = DecoderSignature(graph).shape_ranges(rows, 256, context)
+    ranges = DecoderSignature(graph).shape_ranges(rows, 256, context, source=128)
     return ui.RuntimeOption(graph, backend=backend, task_shapes=ranges, verify="off", **settings)
 
 

@@ -133,6 +133,9 @@ class _Comparison:
         """Compare a language model's logits for a whole text, and then for its end token by token."""
         vocabulary = self._reference.config.get_text_config().vocab_size
         tokens = np.random.default_rng(0).integers(vocabulary, size=_PROMPT_TOKENS + _STEPS).tolist()
+        if self._reference.config.is_encoder_decoder:
+            self._check_answer_to_source(tokens[:_PROMPT_TOKENS], tokens[_PROMPT_TOKENS:], vocabulary)
+            return
         expected = self._reference_logits({"input_ids": np.array([tokens])})
         with self._load() as model:
             self._compare("the logits of a text", model.logits(tokens), expected)
@@ -152,6 +155,17 @@ class _Comparison:
         pixels = graph_inputs[nn.VISION]["pixel_values"]
         expected = self._reference_logits({"input_ids": token_ids, **image_inputs(pixels)})
         self._compare("the logits of a prompt with a picture", logits, expected)
+
+    def _check_answer_to_source(self, source: list[int], answer: list[int], vocabulary: int) -> None:
+        """Compare an encoder-decoder's logits for a whole answer, and then token by token."""
+        start = self._reference.generation_config.decoder_start_token_id
+        inputs = {"input_ids": np.array([source]), "decoder_input_ids": np.array([[start, *answer]])}
+        expected = self._reference_logits(inputs)
+        prompt = " ".join(map(str, source))
+        with self._load() as model:
+            self._compare("the logits of an answer", model.logits_after(prompt, answer), expected)
+            steps = _logits_at_each_step(model, source, answer, vocabulary)
+        self._compare("the logits of the steps through the cache", steps, expected[:-1])
 
     def _load(self, **settings: Any) -> Any:
         return load(self._folder, backend=self._backend, precision="fp32", **settings)
@@ -197,6 +211,5 @@ def _logits_at_each_step(model: Any, prompt: list[int], continuation: list[int],
         min_p=0,
         repetition_penalty=1,
     )
-    with model.session() as session:
-        session.generate([prompt], config)
+    model.stream_continuation([prompt], config).finish()
     return np.stack(steps)

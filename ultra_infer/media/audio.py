@@ -22,6 +22,7 @@ MAX_SAMPLES = 2**27
 _MAX_RATE = 768_000
 _MAX_CHANNELS = 64
 _SAMPLES_IN_A_FRAME = 2**12
+_SAMPLES_IN_A_PIECE = 2**15
 
 _CONTAINERS = "wav,w64,aiff,flac,mp3,ogg,mov,aac,matroska,avi,mpegts"
 """FFmpeg knows more, such as playlists, which would make it open other files and URLs."""
@@ -144,7 +145,7 @@ def _to_mono(frames: Iterable[Any], rate: int | None) -> Iterator[Audio]:
     """
     av = _import_av()
     for _, part in itertools.groupby(frames, lambda frame: (frame.sample_rate, frame.layout.name, frame.format.name)):
-        resampler = av.AudioResampler(format="flt", rate=rate)
+        resampler = av.AudioResampler(format="flt", rate=rate, frame_size=_SAMPLES_IN_A_PIECE)
         for frame in itertools.chain(part, [None]):
             for resampled in resampler.resample(frame):
                 rate = resampled.sample_rate

@@ -176,6 +176,10 @@ class Tokenizer:
         if "merges" in model:
             pairs = [merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"]]
             model["merges"] = [pair for pair in pairs if new_names.keys().isdisjoint([*pair, "".join(pair)])]
+        decoder = definition.get("decoder") or {}
+        if decoder.get("type") == "Metaspace":  # The grammar library knows this decoder only in its spelt-out form.
+            as_space = {"type": "Replace", "pattern": {"String": decoder["replacement"]}, "content": " "}
+            definition["decoder"] = {"type": "Sequence", "decoders": [as_space, {"type": "ByteFallback"}]}
         return json.dumps(definition)
 
     def id_of(self, token: str) -> int | None:

@@ -3,6 +3,7 @@
 Every setting that the library applies is read here, or refused by its name.
 """
 
+import fnmatch
 import json
 import logging
 from collections.abc import Mapping
@@ -21,9 +22,8 @@ MODULES_FILE = "modules.json"
 """This file lists the modules that a text passes through, each with the subfolder that has its config."""
 MODEL_CONFIG_FILE = "config_sentence_transformers.json"
 
-_TRANSFORMER_CONFIG_FILES = [
-    f"sentence_{name}_config.json" for name in ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta")
-]
+_TRANSFORMER_CONFIG_FILES = "sentence_*_config.json"
+"""This is sentence_bert_config.json, which early versions named after the model's family."""
 _LIBRARY_PREFIX = "sentence_transformers."
 _MODULES_AFTER_POOLING = ("Dense", "Dropout", "LayerNorm", "Normalize")
 _SENTENCE_EMBEDDING = "sentence_embedding"
@@ -173,7 +173,7 @@ def _prompts(model_config: Mapping[str, Any]) -> dict[str, str]:
 
 def _transformer_options(folder: ModelFolder) -> dict[str, Any]:
     """Return the options that the first module's config sets."""
-    config = folder.first_json(*_TRANSFORMER_CONFIG_FILES)
+    config = folder.first_json(*fnmatch.filter(folder.files, _TRANSFORMER_CONFIG_FILES))
     unimplemented = [name for name in _UNIMPLEMENTED_SETTINGS if config.get(name)]
     for name in _ARGUMENT_SETTINGS:
         unimplemented += [f"{name}.{key}" for key in config.get(name) or () if key not in _HARMLESS_ARGUMENTS]

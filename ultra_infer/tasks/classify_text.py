@@ -21,7 +21,7 @@ from ultra_infer.tasks.results import write_result
 from ultra_infer.tasks.text_task import (
     EncodedItem,
     TextConventions,
-    TextOptions,
+    EncoderOptions,
     TextTask,
     is_checkpoint_with_head,
     is_scorer_of_pairs,
@@ -32,7 +32,7 @@ _PAIR_KEYS = ("text", "text_pair")
 _ACTIVATION_BY_PROBLEM = {"regression": "none", "multi_label_classification": "sigmoid"}
 
 
-class ClassifyTextOptions(TextOptions):
+class ClassifyTextOptions(EncoderOptions):
     """The `options` of a text classifier."""
 
     top_k: PositiveInt = 5

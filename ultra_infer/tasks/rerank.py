@@ -21,7 +21,7 @@ from ultra_infer.tasks.readers import JsonReader, TextReader, parse_json
 from ultra_infer.tasks.text_task import (
     EncodedItem,
     TextConventions,
-    TextOptions,
+    EncoderOptions,
     TextTask,
     is_checkpoint_with_head,
     is_scorer_of_pairs,
@@ -33,7 +33,7 @@ _KEYS = ("query", "documents", "top_k")
 _REQUESTS_AT_ONCE = 16
 
 
-class RerankOptions(TextOptions):
+class RerankOptions(EncoderOptions):
     """The `options` of a cross-encoder."""
 
     top_k: PositiveInt | None = None

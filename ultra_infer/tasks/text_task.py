@@ -33,7 +33,7 @@ _MAX_CHARACTERS_PER_TOKEN = 100
 _BATCHES_SORTED_TOGETHER = 32
 
 
-class TextOptions(Options):
+class EncoderOptions(Options):
     """The options that every task on a text encoder has."""
 
     max_length: int = Field(512, ge=3, le=2**20)
@@ -86,7 +86,7 @@ class TextTask(Task[Any, Result]):
 
     takes = "text"
 
-    def __init__(self, plan: Plan, options: TextOptions, output_name: str = "logits") -> None:
+    def __init__(self, plan: Plan, options: EncoderOptions, output_name: str = "logits") -> None:
         self._vocabulary = Tokenizer(plan.tokenizer_folder())
         self._encoder = EncoderRunner(plan, options.max_length, output_name)
         self._tokenizer = self._vocabulary.truncating(self._encoder.max_tokens, options.lower_case)

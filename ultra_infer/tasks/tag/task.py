@@ -23,7 +23,7 @@ from ultra_infer.tasks.text_encoder import TokenRow
 from ultra_infer.tasks.text_task import (
     EncodedItem,
     TextConventions,
-    TextOptions,
+    EncoderOptions,
     TextTask,
     is_checkpoint_with_head,
     require_text,
@@ -34,7 +34,7 @@ MAX_CHARACTERS = 2**21
 _DEFAULT_OVERLAP_SHARE = 1 / 4
 
 
-class TagOptions(TextOptions):
+class TagOptions(EncoderOptions):
     """The `options` of a token classifier."""
 
     aggregation: Aggregation = "first"
