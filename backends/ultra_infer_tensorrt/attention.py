@@ -47,7 +47,7 @@ def lower_cached_attention(graph: ui.Graph, may_fuse: bool) -> tuple[ui.Graph, s
     lowered_layers: list[Node] = []
 
     def rewrite(node: Node) -> list[onnx.NodeProto] | None:
-        attention = cached_attention(node, spec, variants=True)
+        attention = cached_attention(node, spec, variants=True, biased=True)
         heads = _heads_of(node) if attention else None
         if attention is None or heads is None:
             return None
@@ -55,11 +55,11 @@ def lower_cached_attention(graph: ui.Graph, may_fuse: bool) -> tuple[ui.Graph, s
         query = _split_heads(new, node.input(_QUERY), heads.queries, heads.size)
         keys = _append_to_cache(new, node.input(_PAST_KEY), node.input(_KEY), heads)
         values = _append_to_cache(new, node.input(_PAST_VALUE), node.input(_VALUE), heads)
-        if may_fuse and heads.size in _FUSED_HEAD_SIZES:
+        if may_fuse and heads.size in _FUSED_HEAD_SIZES and attention.bias is None:
             attended = new.op("Attention", query, keys, values, node.input(_MASK), scale=attention.scale)
         else:
             scale = 1 / math.sqrt(heads.size) if attention.scale is None else attention.scale
-            weights, intermediates = _attention_weights(new, query, keys, node.input(_MASK), heads, scale)
+            weights, intermediates = _attention_weights(new, query, keys, node, heads, scale)
             fp32_tensors.update(intermediates)
             attended = _weighted_sum(new, weights, values, heads)
         lowered_layers.append(node)
@@ -98,7 +98,7 @@ def _append_to_cache(new: Replacement, past: str | None, x: str | None, heads: _
 
 
 def _attention_weights(
-    new: Replacement, query: str, keys: str, mask: str | None, heads: _Heads, scale: float
+    new: Replacement, query: str, keys: str, attention: Node, heads: _Heads, scale: float
 ) -> tuple[str, list[str]]:
     """Return the softmax of the scores, [batch, heads, new, past + new], and the tensors on the way to it.
 
@@ -108,7 +108,11 @@ def _attention_weights(
     products = new.op("MatMul", stacked_query, new.op("Transpose", keys, perm=[0, 1, 3, 2]))
     by_head = new.op("Reshape", products, [_KEEP, heads.queries, _REST, _KEEP])
     scores = new.op("Mul", by_head, scale)
-    masked = new.op("Where", mask, scores, -math.inf)  # Each query sees its own key, so no row is all masked.
+    mask = attention.input(_MASK)
+    if attention.dtype(_MASK) == "float32":
+        masked = new.op("Add", scores, mask)
+    else:
+        masked = new.op("Where", mask, scores, -math.inf)  # Each query sees its own key, so no row is all masked.
     weights = new.op("Softmax", masked, axis=-1)
     return weights, [products, by_head, scores, masked, weights]
 

@@ -8,7 +8,7 @@ import pytest
 
 import support
 import ultra_infer as ui
-from support import pictures
+from support import pictures, speech
 from support.gpu import faked
 
 BRIEF = ui.GenerationConfig(temperature=0, max_new_tokens=40)
@@ -34,6 +34,8 @@ CHECKS = {
     "segment": lambda task, cat: task.predict(pictures.planted((9, 9), (0, 0, 9, 9), "blue")).labels == {2: "sky"},
     "ocr": lambda task, cat: task.predict(pictures.rendered()).text == pictures.LINES,
     "embed": embeds,
+    "rerank": lambda task, cat: task.predict({"query": "cats", "documents": ["tax", "Cats purr."]}).indices == [1, 0],
+    "transcribe": lambda task, cat: "young man" in task.predict(speech.short_file()).text,
     "diffuse": lambda task, cat: 10 < np.asarray(task.predict(None)).std() < 100,
 }
 NAMES = sorted(path.stem for path in (support.ROOT / "configs").glob("*.yaml"))

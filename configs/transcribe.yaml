@@ -1,0 +1,4 @@
+# yaml-language-server: $schema=schema.json
+model: openai/whisper-tiny
+options:
+  language: en
