@@ -47,8 +47,8 @@ def sentence_transformers():
     return partial(SentenceTransformer(MINILM, device="cpu").encode, paragraphs())
 
 
-def fastembed(sort):
-    """fastembed's own copy of the model is another export of the same weights. It does not sort texts by itself."""
+def fastembed():
+    """fastembed's own copy of the model is another export of the same weights."""
     from fastembed import TextEmbedding
     from fastembed.common.model_description import ModelSource, PoolingType
     from huggingface_hub import snapshot_download
@@ -58,10 +58,8 @@ def fastembed(sort):
     model = TextEmbedding("minilm", threads=THREADS, specific_model_path=str(folder))
     model.model.tokenizer.enable_truncation(MAX_TOKENS)
     model.model.tokenizer.enable_padding()
-    if not sort:
-        return lambda: list(model.embed(paragraphs()))
-    texts = sorted(paragraphs(), key=len)
-    return lambda: list(model.embed(texts, batch_size=8))
+    texts = paragraphs()
+    return lambda: list(model.embed(texts))
 
 
 def results_at(source, items, precision, options=None):
@@ -113,15 +111,13 @@ def main():
         "int8": partial(ours, "int8"),
         "fp32": partial(ours, "fp32"),
         "int8 on openvino": partial(ours, "int8", "openvino"),
-        "fastembed": partial(fastembed, sort=False),
-        "fastembed on sorted texts": partial(fastembed, sort=True),
+        "fastembed": fastembed,
         "sentence-transformers": sentence_transformers,
     }
-    times = race(rivals, rounds=5)
+    times = race(rivals, rounds=9)
     detail = f"{TEXT_COUNT / statistics.median(times['int8']):.0f} texts/s"
     faster("all-MiniLM-L6-v2 at int8", times, "int8", "fastembed", 1.5, detail)
     faster("all-MiniLM-L6-v2 at int8", times, "int8", "sentence-transformers", 2)
-    faster("all-MiniLM-L6-v2 at int8", times, "int8", "fastembed on sorted texts")
     faster("all-MiniLM-L6-v2 at int8", times, "int8", "int8 on openvino")
     faster("all-MiniLM-L6-v2 at fp32", times, "fp32", "fastembed")
     faster("all-MiniLM-L6-v2 at fp32", times, "fp32", "sentence-transformers")

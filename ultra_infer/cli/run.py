@@ -19,7 +19,8 @@ if TYPE_CHECKING:
 def run(
     source: flags.Source,
     inputs: Annotated[
-        list[str] | None, typer.Argument(help="Images, recordings, folders, .npz files, texts or a prompt.", metavar="INPUT...")
+        list[str] | None,
+        typer.Argument(help="Images, recordings, folders, .npz files, texts or a prompt.", metavar="INPUT..."),
     ] = None,
     output: Annotated[Path | None, typer.Option(help="A file or a folder for the results.")] = None,
     backend: flags.Backend = None,
