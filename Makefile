@@ -1,7 +1,7 @@
 # Each target makes the environment that it needs.
 PYTHON ?= python3
 
-.PHONY: demo test test-live test-gpu test-install test-all lint bench matrix
+.PHONY: demo test test-live test-vision test-gpu test-install test-all lint bench matrix
 
 demo: .venv/installed
 	.venv/bin/ultra-infer run configs/chat.yaml "Why is the sky blue?"
@@ -12,13 +12,16 @@ test: .venv-dev/installed
 test-live: .venv-live/tensorrt-10 .venv-live/tensorrt-11
 	.venv-live/bin/python -m pytest -m live
 
+test-vision: .venv-vision/installed
+	.venv-vision/bin/python -m pytest -m vision
+
 test-gpu: .venv-dev/installed
 	tests/gpu/with_adapter.sh .venv-dev/bin/python -m pytest -m gpu
 
 test-install: .venv-dev/installed
 	PYTHON=$(PYTHON) tests/install.sh .venv-dev/bin/python
 
-test-all: test test-live test-gpu test-install
+test-all: test test-live test-vision test-gpu test-install
 
 lint: .venv-dev/installed
 	.venv-dev/bin/ruff check .
@@ -35,8 +38,10 @@ matrix: .venv-dev/installed
 .venv/installed: REQUIREMENTS = -e .
 .venv-dev/installed: REQUIREMENTS = -e '.[dev]'
 .venv-live/installed: REQUIREMENTS = -e '.[dev]' -r tests/requirements-live.txt
+.venv-vision/installed: REQUIREMENTS = -e '.[dev]' -r tests/requirements-vision.txt
 .venv-peers/installed: REQUIREMENTS = -r benchmarks/requirements-peers.txt
 .venv-live/installed: tests/requirements-live.txt
+.venv-vision/installed: tests/requirements-vision.txt
 
 .venv-live/text-and-speech-peers: .venv-live/installed
 	.venv-live/bin/python -m pip install --quiet fastembed faster-whisper

@@ -10,7 +10,8 @@ import numpy as np
 import pydantic
 from pydantic import PositiveFloat, PositiveInt
 
-from ultra_infer import UnsupportedError, nn
+from ultra_infer import nn
+from ultra_infer.base.errors import UnsupportedError
 
 Cache: TypeAlias = nn.AttentionCache | nn.UncachedAttention
 """What a block attends through: a KV cache when it generates, and none when it embeds."""

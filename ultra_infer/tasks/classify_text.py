@@ -20,8 +20,8 @@ from ultra_infer.tasks.readers import TextColumns, TextReader, parse_json
 from ultra_infer.tasks.results import write_result
 from ultra_infer.tasks.text_task import (
     EncodedItem,
-    TextConventions,
     EncoderOptions,
+    TextConventions,
     TextTask,
     is_checkpoint_with_head,
     is_scorer_of_pairs,

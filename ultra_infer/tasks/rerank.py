@@ -20,8 +20,8 @@ from ultra_infer.tasks.plan import Plan
 from ultra_infer.tasks.readers import JsonReader, TextReader, parse_json
 from ultra_infer.tasks.text_task import (
     EncodedItem,
-    TextConventions,
     EncoderOptions,
+    TextConventions,
     TextTask,
     is_checkpoint_with_head,
     is_scorer_of_pairs,

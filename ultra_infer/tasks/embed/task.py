@@ -19,7 +19,7 @@ from ultra_infer.sources.folder import ModelFolder
 from ultra_infer.tasks.embed.vectors import Pooling, normalize, pool, read_layers
 from ultra_infer.tasks.plan import Plan
 from ultra_infer.tasks.results import as_text
-from ultra_infer.tasks.text_task import EncodedItem, TextConventions, EncoderOptions, TextTask
+from ultra_infer.tasks.text_task import EncodedItem, EncoderOptions, TextConventions, TextTask
 from ultra_infer.tasks.tuning import Metric, Tally, Tuning
 
 _POOLED_OUTPUT = "sentence_embedding"

@@ -22,8 +22,8 @@ from ultra_infer.tasks.tag.entities import Aggregation, TaggedText, TextToken, f
 from ultra_infer.tasks.text_encoder import TokenRow
 from ultra_infer.tasks.text_task import (
     EncodedItem,
-    TextConventions,
     EncoderOptions,
+    TextConventions,
     TextTask,
     is_checkpoint_with_head,
     require_text,
