@@ -1,6 +1,7 @@
 """The rules of docs/architecture.md that the import contracts in pyproject.toml cannot state."""
 
 import ast
+import re
 import tomllib
 from collections import defaultdict
 
@@ -53,7 +54,8 @@ def test_the_check_sees_each_way_to_branch_on_a_name(code):
 def test_only_a_task_spells_its_name():
     """A model family also says which task it serves."""
     allowed = {
-        ("ultra_infer.sources.ultralytics", "detect"),  # This is Ultralytics' own word, in its metadata.
+        # These are Ultralytics' own words, in its metadata.
+        *(("ultra_infer.sources.ultralytics", name) for name in ("classify", "detect", "segment")),
         ("ultra_infer.serving.openai_api.audio", "segment"),  # This is OpenAI's word, for a stretch of speech.
         ("ultra_infer.serving.fields", "tag"),  # This is pydantic's word, for the member of a union.
         ("ultra_infer.conformance.families", "tensor"),  # It loads a graph as a user would, and branches on nothing.
@@ -62,7 +64,7 @@ def test_only_a_task_spells_its_name():
         (module, name)
         for module, tree in MODULES.items()
         for name in names_spelt(tree, TASKS)
-        if not is_inside(module, TASKS[name]) and module not in FAMILIES.values()
+        if not is_inside(module, TASKS[name]) and not any(is_inside(module, home) for home in FAMILIES.values())
     }
     assert found <= allowed
 
@@ -71,7 +73,7 @@ def test_only_a_family_spells_its_name_or_its_architectures():
     from ultra_infer.models.families import installed_families
 
     owners = dict(FAMILIES)
-    homes_by_stem = {name.removesuffix("_text").replace("-", ""): home for name, home in FAMILIES.items()}
+    homes_by_stem = {re.sub(r"_text$|_resnet$|[-_]", "", name): home for name, home in FAMILIES.items()}
     for architecture in installed_families().architectures():
         stem = next(stem for stem in homes_by_stem if architecture.lower().startswith(stem))
         owners[architecture] = homes_by_stem[stem]
@@ -79,11 +81,13 @@ def test_only_a_family_spells_its_name_or_its_architectures():
         (module, name)
         for module, tree in MODULES.items()
         for name in names_spelt(tree, owners)
-        if module != owners[name]
+        if not is_inside(module, owners[name])
     }
     # `layout: detr` is an option of the detect task, for any model with such outputs.
     assert {
-        (module, name) for module, name in found if not (name == "detr" and is_inside(module, TASKS["detect"]))
+        (module, name)
+        for module, name in found
+        if not (name in ("detr", "rt_detr") and is_inside(module, TASKS["detect"]))
     } == set()
 
 

@@ -41,6 +41,7 @@ if TYPE_CHECKING:
     from ultra_infer.ir.graph import Graph
     from ultra_infer.ir.shapes import ShapeRange
     from ultra_infer.ir.tensor import TensorInfo
+    from ultra_infer.media.frames import frames
     from ultra_infer.runtime.graph_set import GraphSet
     from ultra_infer.runtime.runtime import Runtime
     from ultra_infer.tasks.model_task import ModelTask
@@ -84,6 +85,7 @@ __all__ = [
     "TensorInfo",
     "UltraInferError",
     "UnsupportedError",
+    "frames",
     "is_built_with_om",
     "is_built_with_openvino",
     "is_built_with_ort",
@@ -127,6 +129,7 @@ _MODULE_BY_NAME = {
     "TensorInfo": "ir.tensor",
     "UltraInferError": "base.errors",
     "UnsupportedError": "base.errors",
+    "frames": "media.frames",
     "is_built_with_om": "compat_runtime.built_with",
     "is_built_with_openvino": "compat_runtime.built_with",
     "is_built_with_ort": "compat_runtime.built_with",

@@ -45,6 +45,10 @@ CHECKPOINTS = {
     "ResNetForImageClassification": tiny.RESNET,
     "ViTForImageClassification": tiny.VIT,
     "DetrForObjectDetection": tiny.DETR,
+    "Dinov2Model": tiny.DINOV2 | {"use_swiglu_ffn": True},
+    "Dinov2ForImageClassification": tiny.DINOV2,
+    "SegformerForSemanticSegmentation": tiny.SEGFORMER,
+    "RTDetrForObjectDetection": tiny.RT_DETR,
     "BartForConditionalGeneration": tiny.BART,
     "T5ForConditionalGeneration": tiny.T5,
     "WhisperForConditionalGeneration": tiny.WHISPER,
@@ -54,13 +58,15 @@ CHECKPOINTS = {
 """The config of a tiny checkpoint for each architecture that a family builds."""
 REPEATED_PARTS = {stem + head for stem in tiny.TEXT_ENCODERS for head in tiny.TEXT_HEADS} | set(tiny.EMBEDDERS)
 """These are built of the same parts as another checkpoint."""
+REPEATED_PARTS |= {"Dinov2ForImageClassification"}
 REPEATED_PARTS -= {"BertForSequenceClassification", "MPNetForTokenClassification", "Qwen3Model"}
 EDITS = {"DetrForObjectDetection": tiny.use_timm_names}
 AMPERE, TURING = (8, 6), (7, 5)
 
 
 def test_every_registered_architecture_has_a_checkpoint():
-    assert sorted(CHECKPOINTS) == installed_families().architectures()
+    """timm's ResNet is built as the backbone of DETR."""
+    assert sorted([*CHECKPOINTS, *tiny.TIMM]) == installed_families().architectures()
 
 
 @pytest.fixture

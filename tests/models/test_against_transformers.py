@@ -71,6 +71,31 @@ DETR = {
     "decoder_attention_heads": 2,
     "decoder_ffn_dim": 40,
 }
+DINOV2 = {"hidden_size": 24, "num_hidden_layers": 2, "num_attention_heads": 3, "image_size": 40, "patch_size": 8}
+SEGFORMER = {"hidden_sizes": [8, 16, 24, 16], "depths": [1, 2, 1, 1], "num_attention_heads": [1, 2, 3, 2]}
+SEGFORMER |= {"decoder_hidden_size": 12, "num_labels": 5}
+RT_DETR_BACKBONE = {"model_type": "rt_detr_resnet", "embedding_size": 8, "out_indices": [2, 3, 4]}
+RT_DETR = {
+    "backbone_config": RT_DETR_BACKBONE | {"hidden_sizes": [16, 24, 32, 40], "depths": [1, 2, 1, 1]},
+    "encoder_in_channels": [24, 32, 40],
+    "encoder_hidden_dim": 16,
+    "encoder_ffn_dim": 24,
+    "encoder_attention_heads": 2,
+    "decoder_in_channels": [16, 16, 16],
+    "d_model": 32,
+    "decoder_ffn_dim": 24,
+    "decoder_layers": 2,
+    "decoder_attention_heads": 4,
+    "num_queries": 12,
+    "num_labels": 3,
+}
+BASIC_RT_DETR = RT_DETR | {
+    "backbone_config": RT_DETR_BACKBONE
+    | {"hidden_sizes": [8, 24, 32, 40], "depths": [2, 1, 1, 1], "layer_type": "basic"},
+    "hidden_expansion": 0.5,
+    "encoder_layers": 2,
+    "decoder_n_points": 3,
+}
 TEXT_ENCODER = ENCODER | {"hidden_size": 48, "vocab_size": 300, "max_position_embeddings": 200, "num_labels": 3}
 DISTILBERT = {"dim": 48, "n_layers": 2, "n_heads": 3, "hidden_dim": 16, "vocab_size": 300, "num_labels": 3}
 TEXT_ENCODERS = {
@@ -228,6 +253,18 @@ test_vit = live_tests(
     inputs=pixels(32, 48),
 )
 test_detr = live_tests("DetrForObjectDetection", {"resnet50": DETR}, inputs=pixels(64, 96), edit=use_timm_names)
+test_dinov2 = live_tests(
+    "Dinov2Model",
+    {"plain": DINOV2, "gated": DINOV2 | {"use_swiglu_ffn": True, "qkv_bias": False}},
+    inputs=pixels(24, 60),
+)
+test_dinov2_classifier = live_tests("Dinov2ForImageClassification", {"plain": DINOV2}, inputs=pixels(40, 40))
+test_segformer = live_tests("SegformerForSemanticSegmentation", {"odd-sides": SEGFORMER}, inputs=pixels(70, 99))
+test_rt_detr = live_tests(
+    "RTDetrForObjectDetection", {"bottleneck": RT_DETR, "basic": BASIC_RT_DETR}, inputs=pixels(64, 96)
+)
+TIMM = {name for name in installed_families().architectures() if name.startswith("timm/")}
+COVERED |= TIMM  # test_vision_families.py has these, against timm.
 test_bart = live_tests(
     "BartForConditionalGeneration",
     {"tied": BART, "scaled": BART | {"scale_embedding": True, "tie_word_embeddings": False}},

@@ -17,6 +17,10 @@ def batch(
     source: flags.Source,
     inputs: Annotated[Path, typer.Argument(help="A folder, or rows in a .csv or .jsonl file.", metavar="INPUTS")],
     output: Annotated[Path, typer.Option(help="The JSON Lines file to write, or to go on with.")],
+    also: Annotated[
+        list[str] | None,
+        typer.Option(metavar="FORMAT=PATH", help="Also write the results in a format such as coco or yolo."),
+    ] = None,
     ray: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Run on Ray Data; local starts a Ray.")] = None,
     workers: Annotated[int | None, typer.Option(min=1, help="With --ray: how many; else as many as fit.")] = None,
     backend: flags.Backend = None,
@@ -37,6 +41,7 @@ def batch(
     if workers and ray is None:
         raise ConfigError("--workers needs --ray. To run them on this machine, add --ray local.")
 
+    targets = _parse_formats(also or [])
     start = time.perf_counter()
     overrides = overrides_from_flags(
         source,
@@ -52,7 +57,7 @@ def batch(
         trust_code=trust_code,
     )
     description = describe_defaulting_to_fastest(source, overrides)
-    summary = run_job(description, inputs, output, ray, workers)
+    summary = run_job(description, inputs, output, ray, workers, targets)
     seconds = time.perf_counter() - start
 
     if as_json:
@@ -62,3 +67,14 @@ def batch(
         f"{output} has {summary.inputs:,} rows, {summary.failed:,} of them errors. "
         f"This run added {added_rows:,} in {seconds:.1f} s."
     )
+
+
+def _parse_formats(assignments: list[str]) -> dict[str, Path]:
+    """Return the paths of --also, by format."""
+    targets = {}
+    for assignment in assignments:
+        name, _, path = assignment.partition("=")
+        if not path:
+            raise ConfigError(f"--also takes FORMAT=PATH, as in coco=results.json; got {assignment!r}")
+        targets[name.strip().lower()] = Path(path).expanduser()
+    return targets

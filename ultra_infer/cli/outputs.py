@@ -20,14 +20,15 @@ class OutputFiles:
         self._task = task
         self._items = items
         self._inputs = {file.resolve() for item in items for file in item.files}
-        self._stems = _distinct_stems(items)
+        self._stems = distinct_stems([item.stem for item in items])
         self._is_file = bool(output.suffix) and not output.is_dir() if is_file is None else is_file
 
         # All that can be known is checked now, before the work is done.
         suffixes = task.output_suffixes
         if self._is_file:
             if len(items) > 1:
-                raise ConfigError(f"--output {output} is one file, and there are {len(items)} inputs. Give a folder.")
+                noun = "pages" if all("page" in item.place for item in items) else "inputs"
+                raise ConfigError(f"--output {output} is one file, and there are {len(items)} {noun}. Give a folder.")
             if suffixes and output.suffix.lower() not in suffixes:
                 raise ConfigError(f"--output must be a folder or end in {', '.join(suffixes)}; got {output}")
             self._refuse_input(output)
@@ -64,17 +65,17 @@ class OutputFiles:
             raise ConfigError(f"--output would overwrite the input {path}. Choose another place.")
 
 
-def _distinct_stems(items: Sequence[Item]) -> list[str]:
-    """Return a stem for each item. One that is taken, in any letter case, gets a number from 2 after it."""
+def distinct_stems(wanted_stems: Sequence[str]) -> list[str]:
+    """Return a stem for each file. One that is taken, in any letter case, gets a number from 2 after it."""
     stems = []
     taken: set[str] = set()
     last_number: dict[str, int] = {}
-    for item in items:
-        stem = item.stem
+    for wanted in wanted_stems:
+        stem = wanted
         while stem.lower() in taken:
-            number = last_number.get(item.stem.lower(), 1) + 1
-            last_number[item.stem.lower()] = number
-            stem = f"{item.stem}-{number}"
+            number = last_number.get(wanted.lower(), 1) + 1
+            last_number[wanted.lower()] = number
+            stem = f"{wanted}-{number}"
         taken.add(stem.lower())
         stems.append(stem)
     return stems

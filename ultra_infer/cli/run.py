@@ -20,9 +20,10 @@ def run(
     source: flags.Source,
     inputs: Annotated[
         list[str] | None,
-        typer.Argument(help="Images, recordings, folders, .npz files, texts or a prompt.", metavar="INPUT..."),
+        typer.Argument(help="Images, documents, videos, recordings, folders, texts or a prompt.", metavar="INPUT..."),
     ] = None,
     output: Annotated[Path | None, typer.Option(help="A file or a folder for the results.")] = None,
+    every: Annotated[int, typer.Option(min=1, metavar="N", help="Run on each Nth frame of a video.")] = 1,
     backend: flags.Backend = None,
     device: flags.Device = None,
     precision: flags.Precision = None,
@@ -38,9 +39,11 @@ def run(
 ) -> None:
     """Run a model on inputs, on the fastest backend unless one is named."""
     from ultra_infer.cli.running import run_items, run_prompt
+    from ultra_infer.cli.videos import is_video_input, output_files, run_video
     from ultra_infer.deploy.loading import open_task
     from ultra_infer.deploy.resolving import resolve
     from ultra_infer.runtime.verifying.verdict import with_verdict
+    from ultra_infer.tasks.readers import ImageReader
 
     load_start = time.perf_counter()
     overrides = overrides_from_flags(
@@ -60,14 +63,26 @@ def run(
     deployment = resolve(describe_defaulting_to_fastest(source, overrides))
     with open_task(deployment) as task:
         run_start = time.perf_counter()
-        items = _check_and_read_inputs(task, inputs or [], output)
+        arguments = inputs or []
+        videos = [
+            argument
+            for argument in arguments
+            if isinstance(task.item_reader(), ImageReader) and is_video_input(argument, output)
+        ]
+        if every > 1 and not videos:
+            raise ConfigError("--every skips frames of a video, and no INPUT is one")
+        others = [argument for argument in arguments if argument not in videos]
+        items = _check_and_read_inputs(task, others, output) if others or not videos else []
+        video_outputs = output_files(videos, output, len(videos) + len(items))
         if task.api == "chat":
             run_prompt(task, items[0], output, as_json)
             return
 
-        failures = run_items(task, items, output, as_json, deployment.has_dumps)
+        failures = run_items(task, items, output, as_json, deployment.has_dumps) if others or not videos else 0
+        for video, video_output in zip(videos, video_outputs, strict=True):
+            failures += not run_video(task, video, video_output, as_json, every)
         # If the only item has failed, its error stays the last line.
-        if len(items) > 1 or not failures:
+        if len(items) + len(videos) > 1 or not failures:
             load_seconds = run_start - load_start
             run_milliseconds = (time.perf_counter() - run_start) * 1000
             line = (

@@ -11,6 +11,7 @@ from ultra_infer.cli.console import complain, say, say_json
 from ultra_infer.cli.outputs import OutputFiles
 from ultra_infer.ir.arrays import write_arrays
 from ultra_infer.tasks.items import Item
+from ultra_infer.tasks.results import with_heading
 from ultra_infer.tasks.task import ItemError, Task
 
 
@@ -56,13 +57,11 @@ def _print_result(task: Task[Any, Any], item: Item, result: Any, as_json: bool, 
         shown = task.result_as_json(result) if as_json else task.result_as_text(result)
 
     if not as_json:
-        say(f"{item.name}\n{shown}" if with_name else shown)
+        name = "".join([item.name, *(f", {key} {value}" for key, value in item.place.items())])
+        say(f"{name}\n{shown}" if with_name else shown)
         return
-    head = {"input": item.name, "backend": task.backend_name, "precision": task.precision}
-    if isinstance(shown, dict) and not shown.keys() & head.keys():
-        say_json(head | shown)
-    else:
-        say_json(head | {"result": shown})
+    heading = {"input": item.name, **item.place, "backend": task.backend_name, "precision": task.precision}
+    say_json(with_heading(heading, shown))
 
 
 def _print_error(item: Item, error: Exception) -> None:

@@ -12,13 +12,15 @@ from ultra_infer.media.custom_steps import CustomStep
 from ultra_infer.media.steps import Step
 from ultra_infer.models import conversion, exporter
 from ultra_infer.models.families import installed_families
-from ultra_infer.sources import huggingface, paddlex
+from ultra_infer.models.recipes import ImageModel
+from ultra_infer.sources import huggingface, image_processor, paddlex
 from ultra_infer.sources.folder import ModelFolder
 from ultra_infer.sources.locating import model_files
 from ultra_infer.tasks.conventions import MAIN, ModelSettings
 from ultra_infer.tasks.registry import TaskType, find_task, recognise
 
 _FILES_LISTED = 8
+_ANY_VISION_MODEL = ImageModel("", (), dynamic_size="never")
 
 
 @dataclass(frozen=True)
@@ -123,9 +125,15 @@ def _build_from_checkpoint(
 
 
 def _export_if_needed(folder: ModelFolder, task: TaskType | None, cache: Cache) -> ModelFolder:
-    """Export a checkpoint with PyTorch, if the folder has no graph and its task knows how."""
-    if task is None or model_files(folder) or not exporter.weights_of(folder):
+    """Export a checkpoint with PyTorch, if the folder has no graph and its task knows how.
+
+    A vision model that no task knows, such as one for depth, is exported with all its outputs.
+    """
+    if model_files(folder) or not exporter.weights_of(folder):
         return folder
+    if task is None:
+        is_vision_model = huggingface.architecture_name(folder) and image_processor.takes_pictures(folder)
+        return exporter.export(folder, "", _ANY_VISION_MODEL, cache) if is_vision_model else folder
     recipe = task.cls.conventions.export_recipe
     return folder if recipe is None else exporter.export(folder, task.name, recipe, cache)
 

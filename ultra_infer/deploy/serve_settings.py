@@ -14,5 +14,9 @@ class ServeSettings(StrictModel):
     """The largest request body, after any decompression."""
     max_tensor_bytes: int = Field(2**26, ge=1, le=2**32)
     """The most memory that the input tensors of one request may take together."""
+    max_pages: int = Field(100, ge=1, le=10_000)
+    """The most pages of a document in one request."""
+    max_document_pixels: int = Field(500_000_000, ge=1, le=2**40)
+    """The most pixels that those pages may have together."""
     concurrency: int = Field(1, ge=1, le=64)
     """How many batches run at once. A language model runs batch_size generations at once instead."""

@@ -16,7 +16,22 @@ from ultra_infer.base.extras import require
 from ultra_infer.ir.tensor import Array
 
 SUFFIXES = (".wav", ".flac", ".mp3", ".ogg", ".opus", ".m4a", ".aac", ".webm")
-VIDEO_SUFFIXES = (".mp4", ".m4v", ".mov", ".mkv", ".avi", ".ts")
+VIDEO_SUFFIXES = (
+    ".mp4",
+    ".m4v",
+    ".mov",
+    ".mkv",
+    ".avi",
+    ".ts",
+    ".mts",
+    ".m2ts",
+    ".mpg",
+    ".mpeg",
+    ".flv",
+    ".wmv",
+    ".3gp",
+    ".webm",
+)
 MAX_SAMPLES = 2**27
 """The limit for a recording that is held whole: 512 MiB, or 140 minutes at 16 kHz."""
 _MAX_RATE = 768_000
@@ -24,7 +39,7 @@ _MAX_CHANNELS = 64
 _SAMPLES_IN_A_FRAME = 2**12
 _SAMPLES_IN_A_PIECE = 2**15
 
-_CONTAINERS = "wav,w64,aiff,flac,mp3,ogg,mov,aac,matroska,avi,mpegts"
+_CONTAINERS = "wav,w64,aiff,flac,mp3,ogg,mov,aac,matroska,avi,mpegts,mpeg,flv,asf"
 """FFmpeg knows more, such as playlists, which would make it open other files and URLs."""
 _SIGNED_SAMPLE_TYPES = ("int16", "int32")
 

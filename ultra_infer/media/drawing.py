@@ -1,8 +1,9 @@
-"""Drawing results on a copy of an image: captions, labelled outlines and label maps."""
+"""Drawing results. A function whose name ends in `_on` changes its canvas, and any other returns a new picture."""
 
 import colorsys
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TypeAlias
 
 import numpy as np
@@ -12,6 +13,7 @@ from ultra_infer.base.errors import InputError
 from ultra_infer.ir.tensor import Array
 
 _Polygon: TypeAlias = list[tuple[float, float]]
+_Shape: TypeAlias = Sequence[Sequence[float]]
 
 _HUE_STEP = 0.618034
 """Steps of the golden ratio keep neighbouring classes far apart in hue."""
@@ -32,6 +34,13 @@ _LABEL_SHARE_OF_SHAPE = 0.7
 _LABEL_LINE_SPACING = 1.2
 _LABEL_PADDING = 2
 _LABEL_ALPHA = 220
+
+_DOT_RADIUS_IN_LINES = 1.7
+_STRIP_ASPECT_RATIO = 2
+_COLUMN_ASPECT_RATIO = 1.5
+_TEXT_LINE_OUTLINES = 24
+"""A line of text is this many times as high as its outline is thick."""
+_LEVEL_WITHIN_DEGREES = 0.5
 
 _TINT_OPACITY = 0.45
 _BLACK = (0, 0, 0)
@@ -62,39 +71,67 @@ def caption(image: Image.Image, lines: Sequence[str], classes: Sequence[int] = (
     return canvas
 
 
-def outline(
-    image: Image.Image,
-    shapes: Sequence[Sequence[Sequence[float]]],
-    texts: Sequence[str],
-    classes: Sequence[int],
-    font_file: str | None = None,
-    inside: bool = False,
-) -> Image.Image:
-    """Return a copy with each shape outlined in its class's colour, and labelled with its text.
-
-    A shape is its (x, y) corners, in order. Its label goes above it, or with `inside` at half its height.
-    """
-    canvas = image.copy()
+def outline_on(canvas: Image.Image, shapes: Sequence[_Shape], texts: Sequence[str], classes: Sequence[int]) -> None:
+    """Outline each shape in its class's colour, with its text above it. A shape is its (x, y) corners, in order."""
     draw = ImageDraw.Draw(canvas, "RGBA")
-    largest_font_size = max(_SMALL_IMAGE_FONT_SIZE, min(canvas.size) // _LABELS_PER_SIDE)
-    line_width = max(2, largest_font_size // 8)
-    polygons = [[(float(x), float(y)) for x, y in shape] for shape in shapes]
+    largest_font_size = _largest_label_size(canvas)
+    polygons = [_as_polygon(shape) for shape in shapes]
     # The first shape is drawn last, so that it is on top.
     back_to_front = list(zip(polygons, texts, classes, strict=True))[::-1]
 
     for corners, _, class_index in back_to_front:
-        # The first side is drawn twice, so that the first corner is rounded like the others.
-        draw.line([*corners, *corners[:2]], colour(class_index), line_width, "curve")
+        _draw_polygon(draw, corners, colour(class_index), _line_width(canvas))
 
     for corners, text, class_index in back_to_front:
         label = _on_one_line(text)
         font_size = _label_font_size(corners, largest_font_size)
-        font = ImageFont.truetype(font_file, font_size) if font_file else ImageFont.load_default(font_size)
+        font = _font(None, font_size)
         width = font.getlength(label) + 2 * _LABEL_PADDING
         height = font_size * _LABEL_LINE_SPACING
-        left, top = _label_position(corners, width, height, canvas.width, inside)
+        left, top = _label_position(corners, width, height, canvas.width)
         draw.rectangle((left, top, left + width, top + height), fill=(*colour(class_index), _LABEL_ALPHA))
         draw.text((left + _LABEL_PADDING, top), label, "black", font)
+
+
+def shade_on(canvas: Image.Image, mask: Array, top_left: tuple[int, int], class_index: int) -> None:
+    """Blend a class's colour into the pixels where a mask, which lies at `top_left`, is true."""
+    opacity = Image.fromarray(mask * np.uint8(255 * _TINT_OPACITY))
+    left, top = top_left
+    canvas.paste(colour(class_index), (left, top, left + opacity.width, top + opacity.height), opacity)
+
+
+def skeleton_on(
+    canvas: Image.Image, points: Mapping[int, tuple[float, float]], pairs: Sequence[tuple[int, int]]
+) -> None:
+    """Draw a dot for each point in the colour of its number, and a line between each of the pairs that is there."""
+    draw = ImageDraw.Draw(canvas)
+    line_width = _line_width(canvas)
+    for start, end in pairs:
+        if start in points and end in points:
+            draw.line([points[start], points[end]], colour(end), line_width)
+    radius = _DOT_RADIUS_IN_LINES * line_width
+    for index, (x, y) in points.items():
+        draw.ellipse((x - radius, y - radius, x + radius, y + radius), colour(index), "black")
+
+
+def beside_its_text(
+    image: Image.Image, shapes: Sequence[_Shape], texts: Sequence[str], font_file: str | None
+) -> Image.Image:
+    """Return the image with its lines outlined, and next to it a white page with each line's text in the same place.
+
+    Text on the image itself would cover a line or its neighbour. The page goes below an image that is a wide strip.
+    """
+    is_strip = image.width > _STRIP_ASPECT_RATIO * image.height
+    page_offset = (0, image.height) if is_strip else (image.width, 0)
+    canvas = Image.new("RGB", (image.width + page_offset[0], image.height + page_offset[1]), "white")
+    canvas.paste(image)
+
+    draw = ImageDraw.Draw(canvas)
+    for index, (shape, text) in enumerate(zip(shapes, texts, strict=True)):
+        on_page = _as_polygon(np.add(shape, page_offset))
+        for corners in (_as_polygon(shape), on_page):
+            _draw_polygon(draw, corners, colour(index), max(1, round(_shorter_side(corners) / _TEXT_LINE_OUTLINES)))
+        _write_along(canvas, on_page, _on_one_line(text), font_file)
     return canvas
 
 
@@ -120,20 +157,61 @@ def _caption_font_size(image: Image.Image, lines: Sequence[str]) -> int:
     return max(_NARROWED_CAPTION_FONT_SIZE, int(size * narrowing))
 
 
+@functools.lru_cache(maxsize=128)
+def _font(file: str | None, size: int) -> ImageFont.FreeTypeFont | ImageFont.ImageFont:
+    return ImageFont.truetype(file, size) if file else ImageFont.load_default(size)
+
+
+def _as_polygon(shape: _Shape | Array) -> _Polygon:
+    return [(float(x), float(y)) for x, y in shape]
+
+
+def _draw_polygon(draw: ImageDraw.ImageDraw, corners: _Polygon, line_colour: tuple[int, ...], width: int) -> None:
+    # The first side is drawn twice, so that the first corner is rounded like the others.
+    draw.line([*corners, *corners[:2]], line_colour, width, "curve")
+
+
+def _write_along(canvas: Image.Image, corners: _Polygon, text: str, font_file: str | None) -> None:
+    """Write a text in black inside four corners that run clockwise from the top left, along their longer side."""
+    start, end, far_corner, _ = corners
+    if len(text) > 1 and math.dist(end, far_corner) > _COLUMN_ASPECT_RATIO * math.dist(start, end):
+        start, end = end, far_corner
+    length = math.dist(start, end)
+    font = _font(font_file, max(_SMALL_SHAPE_FONT_SIZE, int(_shorter_side(corners) * _LABEL_SHARE_OF_SHAPE)))
+    left, top, right, bottom = (int(side) for side in font.getbbox(text))
+    if right <= left or bottom <= top:
+        return
+
+    ink = Image.new("L", (right - left, bottom - top))
+    ImageDraw.Draw(ink).text((-left, -top), text, 255, font)
+    if ink.width > length:
+        ink = ink.resize((max(int(length), 1), ink.height))
+    degrees = -math.degrees(math.atan2(end[1] - start[1], end[0] - start[0]))
+    if abs(degrees) > _LEVEL_WITHIN_DEGREES:
+        ink = ink.rotate(degrees, Image.Resampling.BICUBIC, expand=True)
+    x, y = np.rint(np.mean(corners, 0) - np.divide(ink.size, 2)).astype(int).tolist()
+    canvas.paste(_BLACK, (x, y, x + ink.width, y + ink.height), ink)
+
+
+def _largest_label_size(canvas: Image.Image) -> int:
+    return max(_SMALL_IMAGE_FONT_SIZE, min(canvas.size) // _LABELS_PER_SIDE)
+
+
+def _line_width(canvas: Image.Image) -> int:
+    return max(2, _largest_label_size(canvas) // 8)
+
+
+def _shorter_side(corners: _Polygon) -> float:
+    return min(math.dist(corners[0], corners[1]), math.dist(corners[1], corners[2]))
+
+
 def _label_font_size(corners: _Polygon, largest: int) -> int:
     """Return a size in proportion to the shape's shorter side, up to `largest`."""
-    shorter_side = min(math.dist(corners[0], corners[1]), math.dist(corners[1], corners[2]))
-    size = min(largest, shorter_side * _LABEL_SHARE_OF_SHAPE)
+    size = min(largest, _shorter_side(corners) * _LABEL_SHARE_OF_SHAPE)
     return int(max(_SMALL_SHAPE_FONT_SIZE, size))
 
 
-def _label_position(
-    corners: _Polygon, width: float, height: float, image_width: int, inside: bool
-) -> tuple[float, float]:
-    """Return the top left corner of a shape's label, moved where it would stick out of the image."""
-    shape_left, shape_top = np.min(corners, 0)
-    _, shape_bottom = np.max(corners, 0)
-    left = max(min(shape_left, image_width - width), 0)
-    if inside:
-        return left, (shape_top + shape_bottom - height) / 2
-    return left, max(shape_top - height, 0)
+def _label_position(corners: _Polygon, width: float, height: float, image_width: int) -> tuple[float, float]:
+    """Return the top left of a label that stands on a shape's highest corner, moved where it would stick out."""
+    corner_x, corner_y = min(corners, key=lambda corner: (corner[1], corner[0]))
+    return max(min(corner_x, image_width - width), 0), max(corner_y - height, 0)

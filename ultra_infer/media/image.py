@@ -1,6 +1,7 @@
-"""Reading an image from a path, bytes, a PIL image or an array, as upright 8-bit RGB."""
+"""Reading an image from a path, bytes, a PIL image, an array or a document's page, as upright 8-bit RGB."""
 
 import io
+import logging
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -12,13 +13,17 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 from ultra_infer.base.errors import InputError
 from ultra_infer.base.files import files_under
 from ultra_infer.ir.tensor import Array
+from ultra_infer.media import documents
+from ultra_infer.media.audio import VIDEO_SUFFIXES
+from ultra_infer.media.documents import MAX_PIXELS, USUAL_DPI, DocumentFile, DocumentPage, naming_errors, open_binary
 
-ImageLike: TypeAlias = str | os.PathLike[str] | bytes | Image.Image | Array
+logger = logging.getLogger(__name__)
+
+ImageLike: TypeAlias = str | os.PathLike[str] | bytes | Image.Image | Array | DocumentPage
 ChannelOrder: TypeAlias = Literal["bgr", "rgb"]
 NeededScale: TypeAlias = Callable[[tuple[int, int]], float]
 """A function from an image's (width, height) to the factor by which preprocessing will scale it."""
 
-MAX_PIXELS = 80_000_000
 SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".avif", ".ppm", ".pgm", ".pbm")
 
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM", "AVIF")
@@ -40,37 +45,52 @@ _FULL_SIZE_ATTRIBUTE = "ultra_infer_full_size"
 
 
 def read_image(
-    source: ImageLike, channel_order: ChannelOrder = "bgr", needed: NeededScale | None = None
+    source: ImageLike, channel_order: ChannelOrder = "bgr", needed: NeededScale | None = None, dpi: float = USUAL_DPI
 ) -> Image.Image:
     """Return the image as upright RGB. The result may be `source` itself, so do not draw on it.
 
-    `channel_order` applies only to an array. `needed` tells how far the caller will shrink the image. With it, a large
-    JPEG may be decoded at a reduced size, and `full_size` then gives the size that it really has.
+    `channel_order` applies only to an array, and `dpi` only to a PDF. `needed` tells how far the caller will shrink the
+    image. With it, a large JPEG may be decoded at a reduced size, and `full_size` then gives its real one.
     """
     if isinstance(source, np.ndarray):
         return _to_rgb(_from_array(source, channel_order))
-    if not isinstance(source, str | os.PathLike | bytes | bytearray | memoryview | Image.Image):
+    if isinstance(source, Image.Image):
+        with naming_errors("the image"):
+            return _decode(source, "the image")
+    if not isinstance(source, str | os.PathLike | bytes | bytearray | memoryview | DocumentPage):
         raise InputError(f"an image is a path, bytes, a PIL image or an array, got {type(source).__name__}")
 
-    name = os.fspath(source) if isinstance(source, str | os.PathLike) else "the image"
-    try:
-        if isinstance(source, Image.Image):
-            return _decode(source, name)
-        with _open_binary(source) as file:
-            return _decode(Image.open(file, formats=_readable_formats()), name, needed)
-    except InputError:
-        raise
-    except UnidentifiedImageError:
-        raise InputError(f"{name} is not an image in one of the formats {', '.join(_FORMATS)}") from None
-    except (Image.DecompressionBombError, Image.DecompressionBombWarning):
-        raise InputError(f"{name} has more pixels than the limit of {MAX_PIXELS:,}") from None
-    except Exception as error:  # Pillow's decoders raise many types for a damaged file.
-        reason = getattr(error, "strerror", None) or error
-        raise InputError(f"cannot read {name}: {reason}") from error
+    file, number, name = _parts_of(source)
+    with naming_errors(name), open_binary(file) as stream:
+        image = _open_image(stream, number, name)
+        if image is None:
+            return documents.render_pdf_page(stream, number, dpi, name)
+        return _decode(image, name, needed)
 
 
-def can_be_reduced(path: Path) -> bool:
+def read_size(source: DocumentFile | DocumentPage, dpi: float = USUAL_DPI) -> tuple[int, int]:
+    """Return the (width, height) that `read_image` gives for a file, without decoding its pixels."""
+    file, number, name = _parts_of(source)
+    with naming_errors(name), open_binary(file) as stream:
+        image = _open_image(stream, number, name)
+        if image is None:
+            return documents.pdf_page_size(stream, number, dpi, name)
+        return image.size if image.format == "TIFF" else _upright_size(image)  # Pillow turns a TIFF's size itself.
+
+
+def open_picture(file: DocumentFile) -> Image.Image | None:
+    """Open a file without decoding it, or return None if it is no picture. The caller closes it."""
+    with naming_errors(documents.name_of(file)):
+        try:
+            return Image.open(io.BytesIO(file) if isinstance(file, bytes) else file, formats=_readable_formats())
+        except UnidentifiedImageError:
+            return None
+
+
+def can_be_reduced(path: Path | DocumentPage) -> bool:
     """Return whether the file is a JPEG so large that `read_image` may decode it at a reduced size."""
+    if isinstance(path, DocumentPage):
+        return False
     try:
         with Image.open(path, formats=["JPEG"]) as image:
             return _is_large_jpeg(image)
@@ -88,10 +108,51 @@ def list_images(folder: Path) -> list[Path]:
     return sorted(files_under(folder, SUFFIXES))
 
 
-def _open_binary(source: str | os.PathLike[str] | bytes) -> BinaryIO:
-    if isinstance(source, str | os.PathLike):
-        return Path(source).open("rb")
-    return io.BytesIO(source)
+def _parts_of(source: DocumentFile | DocumentPage) -> tuple[DocumentFile, int | None, str]:
+    """Return a source's file, the number of the page that it names, and what messages call it."""
+    if isinstance(source, DocumentPage):
+        return source.file, source.number, str(source)
+    return source, None, os.fsdecode(source) if isinstance(source, str | os.PathLike) else "the image"
+
+
+def _open_image(stream: BinaryIO, page_number: int | None, name: str) -> Image.Image | None:
+    """Open a file at the page of this number, or at its only one. Return None if it is a PDF."""
+    try:
+        image = Image.open(stream, formats=_readable_formats())
+    except UnidentifiedImageError:
+        stream.seek(0)
+        if documents.is_pdf(stream):
+            return None
+        if name.lower().endswith(VIDEO_SUFFIXES):
+            raise InputError(
+                f"{name} is a video. `ultra-infer run` takes it, and `ui.frames` gives its frames."
+            ) from None
+        raise InputError(f"{name} is not an image in one of the formats {', '.join(_FORMATS)}") from None
+
+    if image.format == "TIFF":
+        _turn_to_page(image, page_number, name)
+    elif page_number not in (None, 1):
+        raise InputError(f"there is no {name}, which is one picture")
+    elif is_animation(image):
+        logger.warning("%s is an animation, and only its first frame is read. `ui.frames` gives them all.", name)
+    return image
+
+
+def _turn_to_page(tiff: Image.Image, page_number: int | None, name: str) -> None:
+    count = 0
+    for count in documents.tiff_pages(tiff, name):
+        if count == page_number:
+            return
+    if page_number is not None:
+        raise InputError(f"there is no {name}, which has {count:,}")
+    if count > 1:
+        raise documents.too_many_pages(name, count)
+    tiff.seek(0)
+
+
+def is_animation(image: Image.Image) -> bool:
+    """Tell whether an open picture has several frames. Those of a camera's JPEG are previews, and do not count."""
+    return image.format not in ("MPO", "TIFF") and getattr(image, "is_animated", False)
 
 
 def _readable_formats() -> list[str]:

@@ -13,7 +13,8 @@ from ultra_infer.ir.shapes import ShapeRange
 from ultra_infer.ir.tensor import Array
 from ultra_infer.media import resampling
 from ultra_infer.media.custom_steps import CustomStep, ImageFunction
-from ultra_infer.media.image import MAX_PIXELS, full_size
+from ultra_infer.media.documents import MAX_PIXELS
+from ultra_infer.media.image import full_size
 from ultra_infer.media.size_bounds import SizeBounds
 from ultra_infer.media.steps import CenterCrop, Layout, Normalize, Pad, Resize, Step
 
@@ -43,6 +44,10 @@ class Placement:
     def to_picture(self, boxes: Array) -> Array:
         """Convert boxes of (x1, y1, x2, y2) from the input's coordinates to the picture's."""
         return np.asarray((boxes - np.tile(self.offset, 2)) / np.tile(self.scale, 2))
+
+    def points_to_picture(self, points: Array) -> Array:
+        """Convert points, whose last axis is (x, y), from the input's coordinates to the picture's."""
+        return np.asarray((points - self.offset) / self.scale)
 
     def stretched_to(self, size: Size) -> Self:
         factor = np.divide(size, self.input)
@@ -82,8 +87,8 @@ class Preprocessor:
         """Whether it has steps that only `__call__` applies, and `transform` does not."""
 
         normalize = normalize or Normalize(scale=1)
-        mean = np.array(normalize.mean)[:, None, None]
-        std = np.array(normalize.std)[:, None, None]
+        mean = np.array(normalize.mean)[: self.layout.channel_count, None, None]
+        std = np.array(normalize.std)[: self.layout.channel_count, None, None]
         self._gain = (normalize.scale / std).astype(np.float32)
         self._offset = (-mean / std).astype(np.float32)
 
@@ -121,7 +126,9 @@ class Preprocessor:
     def __call__(self, image: Image.Image) -> tuple[Array, Placement]:
         image, placement, size_before_last = self._apply_transforms(image)
 
-        pixels = np.asarray(image).transpose(2, 0, 1).astype(np.float32, order="C")
+        if self.layout.channels == "grey":
+            image = image.convert("L")
+        pixels = np.atleast_3d(np.asarray(image)).transpose(2, 0, 1).astype(np.float32, order="C")
         pixels *= self._gain
         rows, columns = self._region_to_normalize(size_before_last)
         pixels[:, rows, columns] += self._offset

@@ -78,12 +78,15 @@ class CenterCrop(StrictModel):
 
     size: tuple[Side, Side]
     """The height and width to keep. A smaller picture is padded with black."""
+    rounding: Literal["down", "to_even"] = "down"
+    """How half of an odd margin is rounded: down, as transformers does, or to an even number, as torchvision does."""
 
     def box_in(self, width: int, height: int) -> Box:
         """Return the part that is kept of a picture of this size."""
         crop_height, crop_width = self.size
-        left = (width - crop_width) // 2
-        top = (height - crop_height) // 2
+        to_whole = math.floor if self.rounding == "down" else round
+        left = int(to_whole((width - crop_width) / 2))
+        top = int(to_whole((height - crop_height) / 2))
         return left, top, left + crop_width, top + crop_height
 
 
@@ -138,7 +141,12 @@ class Layout(StrictModel):
     """Sets the order of the axes and of the colour channels in the model's input."""
 
     axes: Literal["nchw", "nhwc"] = "nchw"
-    channels: Literal["rgb", "bgr"] = "rgb"
+    channels: Literal["rgb", "bgr", "grey"] = "rgb"
+    """With grey there is one channel, which gets the first `mean` and `std`."""
+
+    @property
+    def channel_count(self) -> int:
+        return 1 if self.channels == "grey" else 3
 
 
 class Step(StrictModel):

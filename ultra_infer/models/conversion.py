@@ -1,6 +1,7 @@
 """Converting a safetensors checkpoint to ONNX through the cache, and asking its family about its defaults."""
 
 import logging
+import shlex
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,15 @@ logger = logging.getLogger(__name__)
 
 _FALLBACK_CONTEXT = 2048
 """The context length where neither config.json nor an installed family states one."""
+_OPTIMUM_TASK_BY_ENDING = {
+    "ForAudioClassification": "audio-classification",
+    "ForCausalLM": "text-generation",
+    "ForCTC": "automatic-speech-recognition",
+    "ForMaskedLM": "fill-mask",
+    "ForQuestionAnswering": "question-answering",
+    "ForTokenClassification": "token-classification",
+}
+"""Optimum finds a checkpoint's task by itself only on the hub."""
 
 
 def has_family(folder: ModelFolder) -> bool:
@@ -36,16 +46,28 @@ def why_not_buildable(folder: ModelFolder) -> UnsupportedError:
     if has_family(folder):
         return UnsupportedError(
             f"the {CONFIG_FILE} of {folder.name} describes a variant of {name} that is not implemented, "
-            "and it has no ONNX file. Export it to ONNX."
+            f"and it has no ONNX file. {_how_to_export(folder)}"
         )
     if name in index.architectures():
         return UnsupportedError(f"{folder.name} has no model.safetensors. Other weight formats are not read.")
     installed_families.cache_clear()  # The user may install a family, and try again in this process.
     reason = (
         f"{folder.name} is a {name or 'model that names no architecture'}, which has no builder, and it has no ONNX "
-        f"file. Export it to ONNX. The installed families build: {', '.join(index.architectures())}."
+        f"file. {_how_to_export(folder)}\nThe installed families build: {', '.join(index.architectures())}."
     )
     return UnsupportedError("\n".join([reason, *index.failures]))
+
+
+def _how_to_export(folder: ModelFolder) -> str:
+    """Return the commands with which Optimum writes a checkpoint as ONNX. It needs older libraries than ours."""
+    name = architecture_name(folder) or ""
+    task = next((task for ending, task in _OPTIMUM_TASK_BY_ENDING.items() if name.endswith(ending)), "auto")
+    return (
+        "Export it to ONNX, and load the folder `exported` as a bare model or with a task of your own. "
+        "For the architectures that Optimum knows, run:\n"
+        "  python -m venv optimum && optimum/bin/pip install 'optimum-onnx[onnxruntime]'\n"
+        f"  optimum/bin/optimum-cli export onnx --model {shlex.quote(folder.name)} --task {task} exported"
+    )
 
 
 def architecture_of(folder: ModelFolder) -> nn.Architecture:

@@ -11,11 +11,9 @@ import numpy as np
 from pydantic import PositiveInt
 
 from ultra_infer import nn
+from ultra_infer.models import timm_resnet
 
-_STAGE_DEPTHS = {"resnet50": (3, 4, 6, 3), "resnet101": (3, 4, 23, 3)}
-_STEM_CHANNELS = 64
-_BOTTLENECK_EXPANSION = 4
-_BACKBONE_CHANNELS = 2048
+_BACKBONES = ("resnet50", "resnet101")
 _NORM_EPSILON = 1e-5
 _POSITION_TEMPERATURE = 10000
 _ONNX_FLOAT = 1
@@ -46,54 +44,6 @@ class Config(nn.Config):
     max_position_embeddings: Any = None
     num_hidden_layers: Any = None
     backbone_kwargs: Any = None
-
-
-class Bottleneck:
-    """A residual block of the backbone: a 1x1 convolution that narrows, a 3x3, and a 1x1 that widens."""
-
-    def __init__(self, scope: nn.NameScope, in_channels: int, width: int, stride: int) -> None:
-        self.graph = scope.graph
-        self.out_channels = _BOTTLENECK_EXPANSION * width
-        self.conv1 = nn.ConvBatchNorm(scope / "conv1", scope / "bn1", in_channels, width, kernel=1, activation="relu")
-        self.conv2 = nn.ConvBatchNorm(
-            scope / "conv2", scope / "bn2", width, width, kernel=3, stride=stride, activation="relu"
-        )
-        self.conv3 = nn.ConvBatchNorm(scope / "conv3", scope / "bn3", width, self.out_channels, kernel=1)
-        self.downsample: nn.ConvBatchNorm | None = None
-        if in_channels != self.out_channels:
-            self.downsample = nn.ConvBatchNorm(
-                scope / "downsample.0", scope / "downsample.1", in_channels, self.out_channels, kernel=1, stride=stride
-            )
-
-    def __call__(self, x: str) -> str:
-        features = self.conv3(self.conv2(self.conv1(x)))
-        residual = self.downsample(x) if self.downsample else x
-        return self.graph.op("Relu", self.graph.op("Add", features, residual))
-
-
-class Backbone:
-    """ResNet-50 or ResNet-101, from pixels to the last stage's feature map."""
-
-    def __init__(self, scope: nn.NameScope, config: Config) -> None:
-        self.graph = scope.graph
-        channels = _STEM_CHANNELS
-        self.stem = nn.ConvBatchNorm(
-            scope / "conv1", scope / "bn1", config.num_channels, channels, kernel=7, stride=2, activation="relu"
-        )
-        self.blocks = []
-        for stage, depth in enumerate(_STAGE_DEPTHS[config.backbone]):
-            width = _STEM_CHANNELS * 2**stage
-            for index in range(depth):
-                stride = 2 if stage > 0 and index == 0 else 1
-                block = Bottleneck(scope / f"layer{stage + 1}" / index, channels, width, stride)
-                self.blocks.append(block)
-                channels = block.out_channels
-
-    def __call__(self, pixels: str) -> str:
-        x = self.graph.op("MaxPool", self.stem(pixels), kernel_shape=[3, 3], strides=[2, 2], pads=[1, 1, 1, 1])
-        for block in self.blocks:
-            x = block(x)
-        return x
 
 
 def sine_positions(scope: nn.NameScope, feature_map: str, size: int) -> str:
@@ -184,8 +134,12 @@ class Model:
     def __init__(self, scope: nn.NameScope, config: Config) -> None:
         self.scope = scope
         self.config = config
-        self.backbone = Backbone(scope / "backbone.conv_encoder.model", config)
-        self.input_projection = nn.Conv2d(scope / "input_projection", _BACKBONE_CHANNELS, config.d_model, (1, 1))
+        self.backbone = timm_resnet.Backbone(
+            scope / "backbone.conv_encoder.model", timm_resnet.VARIANTS[config.backbone], config.num_channels
+        )
+        self.input_projection = nn.Conv2d(
+            scope / "input_projection", self.backbone.out_channels, config.d_model, (1, 1)
+        )
         self.encoder = [EncoderBlock(scope / "encoder.layers" / i, config) for i in range(config.encoder_layers)]
         self.decoder = [DecoderBlock(scope / "decoder.layers" / i, config) for i in range(config.decoder_layers)]
         self.layernorm = nn.LayerNorm(scope / "decoder.layernorm", config.d_model, _NORM_EPSILON)
@@ -210,11 +164,11 @@ class Model:
         return self.layernorm(x)
 
 
-def predict_boxes(scope: nn.NameScope, x: str, size: int) -> str:
-    """Return each query's box from an MLP of three layers: its centre, width and height, as shares of the picture."""
+def box_logits(scope: nn.NameScope, x: str, size: int) -> str:
+    """Return what an MLP of three layers gives for each query. Its sigmoid is a centre, a width and a height."""
     for index in range(2):
         x = scope.graph.op("Relu", nn.Linear(scope / "layers" / index, size, size)(x))
-    return scope.graph.op("Sigmoid", nn.Linear(scope / "layers" / 2, size, 4)(x))
+    return nn.Linear(scope / "layers" / 2, size, 4)(x)
 
 
 def build(checkpoint: nn.Checkpoint) -> None:
@@ -229,14 +183,14 @@ def build(checkpoint: nn.Checkpoint) -> None:
 
         x = model(root.graph.input("pixel_values", np.float32, ["batch", config.num_channels, "height", "width"]))
         logits = classifier(x)
-        boxes = predict_boxes(root / "bbox_predictor", x, config.d_model)
+        boxes = root.op("Sigmoid", box_logits(root / "bbox_predictor", x, config.d_model))
         root.graph.output(logits, "logits", np.float32, ["batch", config.num_queries, classes])
         root.graph.output(boxes, "pred_boxes", np.float32, ["batch", config.num_queries, 4])
 
 
 def has_timm_resnet(config: Mapping[str, Any]) -> bool:
     """Return whether the backbone is one of timm's plain ResNets, which are the only ones written here."""
-    return config.get("backbone") in _STAGE_DEPTHS and not (config.get("dilation") or config.get("backbone_config"))
+    return config.get("backbone") in _BACKBONES and not (config.get("dilation") or config.get("backbone_config"))
 
 
 FAMILY = nn.Family("detr", {"DetrForObjectDetection": nn.Architecture("detect", build, fits=has_timm_resnet)})

@@ -18,7 +18,9 @@ from ultra_infer.ir.arrays import read_arrays
 from ultra_infer.models.recipes import DiffusersPipeline, ExportRecipe, recipe_as_json
 from ultra_infer.runtime.agreement import TOLERANCES, relative_error
 from ultra_infer.runtime.runtime import Runtime
+from ultra_infer.sources import timm
 from ultra_infer.sources.folder import ModelFolder
+from ultra_infer.sources.huggingface import CONFIG_FILE
 
 _EXPORT_VERSION = 1
 """A part of the cache key. Raise it when a change makes the graphs that are already exported obsolete."""
@@ -47,7 +49,7 @@ def export(folder: ModelFolder, task: str, recipe: ExportRecipe, cache: Cache) -
     """
     key = _cache_key(folder, task)
     if cache.find("models", key) is None:
-        _require_packages(recipe, folder.name)
+        _require_packages(recipe, folder)
 
     def build(output: Path) -> None:
         _copy_side_files(folder, output)
@@ -72,16 +74,20 @@ def _cache_key(folder: ModelFolder, task: str) -> list[object]:
     return ["exported", _EXPORT_VERSION, task, digests]
 
 
-def _require_packages(recipe: ExportRecipe, model_name: str) -> None:
+def _require_packages(recipe: ExportRecipe, folder: ModelFolder) -> None:
     """Raise `UnsupportedError` unless all that the subprocess will import is installed."""
     packages = ["torch", "onnxscript", "transformers"]
     if isinstance(recipe, DiffusersPipeline):
         packages.append("diffusers")
+    command = "pip install 'ultra-infer[export]'"
+    if timm.is_checkpoint(folder.first_json(CONFIG_FILE)):
+        packages.append("timm")
+        command += " timm"
     missing = [package for package in packages if importlib.util.find_spec(package) is None]
     if missing:
         raise UnsupportedError(
-            f"{model_name} has no ONNX file and no built-in architecture, and exporting it needs "
-            f"{', '.join(missing)}. Run: pip install 'ultra-infer[export]'"
+            f"{folder.name} has no ONNX file and no built-in architecture, and exporting it needs "
+            f"{', '.join(missing)}. Run: {command}"
         )
 
 

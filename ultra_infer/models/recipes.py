@@ -14,9 +14,9 @@ class ImageModel:
     """The recipe for a transformers model that takes `pixel_values`."""
 
     auto_class: str
-    """The class that loads it, such as AutoModelForImageClassification."""
+    """The class that loads it, such as AutoModelForImageClassification. If empty, it is the one in config.json."""
     outputs: tuple[str, ...]
-    """The fields of the model's result that become the graph's outputs."""
+    """The fields of the model's result that become the graph's outputs. If empty, all that are tensors do."""
     dynamic_size: Literal["never", "with_shortest_edge", "unless_stated"]
     """When the graph takes images of any height and width. That depends on the size in preprocessor_config.json.
 

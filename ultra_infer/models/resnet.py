@@ -77,6 +77,15 @@ def bottleneck_layers(
     ]
 
 
+def block_layers(
+    scope: nn.NameScope, config: Config, in_channels: int, out_channels: int, stride: int
+) -> list[nn.ConvBatchNorm]:
+    """Return a block's convolutions, of the kind that the config names."""
+    if config.layer_type == "basic":
+        return basic_layers(scope, in_channels, out_channels, stride)
+    return bottleneck_layers(scope, in_channels, out_channels, stride, config.downsample_in_bottleneck)
+
+
 class Block:
     """A few convolutions, whose result is added to their input.
 
@@ -89,11 +98,7 @@ class Block:
         self.shortcut: nn.ConvBatchNorm | None = None
         if in_channels != out_channels or stride != 1:
             self.shortcut = conv_layer(scope / "shortcut", in_channels, out_channels, kernel=1, stride=stride)
-        if config.layer_type == "basic":
-            self.layers = basic_layers(scope / "layer", in_channels, out_channels, stride)
-        else:
-            downsample_first = config.downsample_in_bottleneck
-            self.layers = bottleneck_layers(scope / "layer", in_channels, out_channels, stride, downsample_first)
+        self.layers = block_layers(scope / "layer", config, in_channels, out_channels, stride)
 
     def __call__(self, x: str) -> str:
         residual = self.shortcut(x) if self.shortcut else x

@@ -18,8 +18,9 @@ from typing import Any
 from ultra_infer.ir.arrays import write_arrays
 from ultra_infer.ir.graph import Graph
 from ultra_infer.models.recipes import DiffusersPipeline, ExportRecipe, ImageModel, TextEncoder, recipe_from_json
-from ultra_infer.sources import image_processor
+from ultra_infer.sources import image_processor, timm
 from ultra_infer.sources.diffusers import INDEX_FILE
+from ultra_infer.sources.huggingface import CONFIG_FILE
 
 Inputs = Mapping[str, Any]
 """A model's input tensors by name."""
@@ -59,17 +60,25 @@ def _export_image_model(recipe: ImageModel, checkpoint: Path, output: Path) -> N
     import torch
     import transformers
 
-    model = _load_model(transformers, recipe.auto_class, checkpoint)
+    config = json.loads((checkpoint / CONFIG_FILE).read_bytes())
+    model = _load_model(transformers, recipe.auto_class or config["architectures"][0], checkpoint)
+    channels = getattr(model.config, "num_channels", 3)
     size = _processed_image_size(checkpoint) or getattr(model.config, "image_size", _USUAL_IMAGE_SIDE)
+    if timm.is_checkpoint(config):
+        channels, height, width = timm.input_size(config)
+        size = {"height": height, "width": width}
     examples = []
     for batch_size, (height, width) in zip(_BATCH_SIZES, _example_image_sizes(recipe, size), strict=True):
-        examples.append({"pixel_values": torch.randn(batch_size, 3, height, width)})
+        examples.append({"pixel_values": torch.randn(batch_size, channels, height, width)})
+    names = recipe.outputs
+    if not names:
+        names = tuple(name for name, value in model.float()(**examples[0]).items() if isinstance(value, torch.Tensor))
 
     def forward(pixel_values: Any) -> list[Any]:
         result = model(pixel_values=pixel_values)
-        return [result[name] for name in recipe.outputs]
+        return [result[name] for name in names]
 
-    _export_graph(model, forward, examples, recipe.outputs, output)
+    _export_graph(model, forward, examples, names, output)
 
 
 def _processed_image_size(checkpoint: Path) -> Any:
@@ -216,7 +225,9 @@ def _load_model(library: Any, class_name: str, checkpoint: Path) -> Any:
     """Load a model with a class of transformers or diffusers. A missing weight is an error, and not left random."""
     model_class = getattr(library, class_name)
     model, report = model_class.from_pretrained(checkpoint, use_safetensors=True, output_loading_info=True)
-    # No exported output uses a pooler, and many checkpoints are saved without one.
+    # Many checkpoints are saved without a pooler. It is removed, so that no output comes from random weights.
+    if any(name.startswith("pooler.") for name in report["missing_keys"]):
+        model.pooler = None
     missing = sorted(name for name in report["missing_keys"] if "pooler" not in name)
     if missing:
         raise ValueError(f"the checkpoint lacks the weight {missing[0]}, and {len(missing) - 1} more")

@@ -87,26 +87,21 @@ class Embeddings:
 
 
 class Attention:
-    """Multi-head self-attention."""
+    """Multi-head self-attention. `tokens` is the length of the sequence, if that is fixed."""
 
-    def __init__(self, scope: nn.NameScope, config: Config) -> None:
-        size = config.hidden_size
+    def __init__(self, scope: nn.NameScope, size: int, heads: int, *, bias: bool, tokens: int | None = None) -> None:
         self.scope = scope / "attention"
-        self.config = config
-        self.query = nn.Linear(self.scope / "query", size, size, bias=config.qkv_bias)
-        self.key = nn.Linear(self.scope / "key", size, size, bias=config.qkv_bias)
-        self.value = nn.Linear(self.scope / "value", size, size, bias=config.qkv_bias)
+        self.size = size
+        self.heads = heads
+        self.tokens = tokens
+        self.query = nn.Linear(self.scope / "query", size, size, bias=bias)
+        self.key = nn.Linear(self.scope / "key", size, size, bias=bias)
+        self.value = nn.Linear(self.scope / "value", size, size, bias=bias)
         self.output = nn.Linear(scope / "output.dense", size, size)
 
     def __call__(self, x: str) -> str:
         attended = nn.attend(
-            self.scope,
-            self.query(x),
-            self.key(x),
-            self.value(x),
-            size=self.config.hidden_size,
-            heads=self.config.num_attention_heads,
-            tokens=self.config.tokens,
+            self.scope, self.query(x), self.key(x), self.value(x), size=self.size, heads=self.heads, tokens=self.tokens
         )
         return self.output(attended)
 
@@ -130,7 +125,13 @@ class Block:
     def __init__(self, scope: nn.NameScope, config: Config) -> None:
         self.scope = scope
         self.layernorm_before = nn.LayerNorm(scope / "layernorm_before", config.hidden_size, config.layer_norm_eps)
-        self.attention = Attention(scope / "attention", config)
+        self.attention = Attention(
+            scope / "attention",
+            config.hidden_size,
+            config.num_attention_heads,
+            bias=config.qkv_bias,
+            tokens=config.tokens,
+        )
         self.layernorm_after = nn.LayerNorm(scope / "layernorm_after", config.hidden_size, config.layer_norm_eps)
         self.mlp = MLP(scope, config)
 

@@ -20,7 +20,17 @@ from ultra_infer.nn.decoder import (
 )
 from ultra_infer.nn.encoder import ENCODER, ENCODER_PRECISIONS, TextInputs, UncachedAttention, self_attention
 from ultra_infer.nn.family import Architecture, Family
-from ultra_infer.nn.layers import MLP, Conv2d, ConvBatchNorm, HeadNorm, LayerNorm, Linear, RMSNorm
+from ultra_infer.nn.layers import (
+    MLP,
+    Conv2d,
+    ConvBatchNorm,
+    HeadNorm,
+    LayerNorm,
+    Linear,
+    RMSNorm,
+    cells_of,
+    feature_map_of,
+)
 from ultra_infer.nn.name_scope import NameScope
 from ultra_infer.nn.projections import WEIGHT_PRECISIONS, Embedding, FusedProjection, Projection, TokenEmbedding
 from ultra_infer.nn.relative_positions import RelativePositionBias
@@ -67,5 +77,7 @@ __all__ = [
     "UncachedAttention",
     "activate",
     "attend",
+    "cells_of",
+    "feature_map_of",
     "self_attention",
 ]

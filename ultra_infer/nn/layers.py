@@ -93,7 +93,7 @@ class HeadNorm:
 
 @dataclass(frozen=True)
 class Conv2d:
-    """A convolution with a bias and no padding. `kernel` and `stride` are (height, width)."""
+    """A convolution with a bias. `kernel` and `stride` are (height, width), and `padding` is that of each side."""
 
     scope: NameScope
     in_channels: int
@@ -101,11 +101,17 @@ class Conv2d:
     kernel: tuple[int, int]
     _: KW_ONLY
     stride: tuple[int, int] | None = None
+    padding: int = 0
+    groups: int = 1
 
     def __call__(self, x: str) -> str:
-        filters = _copy_weight(self.scope, "weight", self.out_channels, self.in_channels, *self.kernel)
+        filters = _copy_weight(self.scope, "weight", self.out_channels, self.in_channels // self.groups, *self.kernel)
         bias = _copy_weight(self.scope, "bias", self.out_channels)
-        return self.scope.op("Conv", x, filters, bias, kernel_shape=self.kernel, strides=self.stride)
+        pads = [self.padding] * 4 if self.padding else None
+        group = self.groups if self.groups > 1 else None
+        return self.scope.op(
+            "Conv", x, filters, bias, kernel_shape=self.kernel, strides=self.stride, pads=pads, group=group
+        )
 
 
 @dataclass(frozen=True)
@@ -122,11 +128,12 @@ class ConvBatchNorm:
     _: KW_ONLY
     kernel: int
     stride: int = 1
+    groups: int = 1
     activation: Activation | None = None
 
     def __call__(self, x: str) -> str:
         scope = self.scope
-        filters = scope.read("weight", self.out_channels, self.in_channels, self.kernel, self.kernel)
+        filters = scope.read("weight", self.out_channels, self.in_channels // self.groups, self.kernel, self.kernel)
         norm = {
             name: self.norm_scope.read(name, self.out_channels).astype(np.float64)
             for name in ("weight", "bias", "running_mean", "running_var")
@@ -142,6 +149,7 @@ class ConvBatchNorm:
             kernel_shape=[self.kernel] * 2,
             strides=[self.stride] * 2,
             pads=[self.kernel // 2] * 4,
+            group=self.groups if self.groups > 1 else None,
         )
         return activate(scope, self.activation, x) if self.activation else x
 
@@ -149,3 +157,14 @@ class ConvBatchNorm:
 def _copy_weight(scope: NameScope, name: str, *shape: int) -> str:
     """Copy a weight from the checkpoint into the graph as it is, and return its tensor."""
     return scope.weight(name, scope.read(name, *shape))
+
+
+def cells_of(scope: NameScope, feature_map: str, channels: int) -> str:
+    """Turn a feature map of [batch, channels, height, width] into a sequence of [batch, cells, channels]."""
+    return scope.op("Transpose", scope.op("Reshape", feature_map, [0, channels, -1]), perm=[0, 2, 1])
+
+
+def feature_map_of(scope: NameScope, cells: str, channels: int, size: str) -> str:
+    """Undo `cells_of`. `size` is a tensor of the map's height and width."""
+    by_channel = scope.op("Transpose", cells, perm=[0, 2, 1])
+    return scope.op("Reshape", by_channel, scope.op("Concat", [0, channels], size, axis=0))

@@ -9,12 +9,15 @@ from pydantic import Field, PositiveInt
 from starlette.responses import Response
 
 from ultra_infer.ir.tensor import Array
+from ultra_infer.media.documents import PageLimits
 from ultra_infer.serving.context import RequestContext
 from ultra_infer.serving.errors import RequestError
 from ultra_infer.serving.fields import RequestFields
+from ultra_infer.serving.predictions import Prediction
 from ultra_infer.serving.replies import json_reply
 from ultra_infer.serving.service import ServedModel
 from ultra_infer.serving.work import TextsToEmbed
+from ultra_infer.tasks.call_options import parse_query
 from ultra_infer.tasks.items import Body
 
 _SERVER_START_TIME = int(time.time())
@@ -76,22 +79,25 @@ async def embeddings(context: RequestContext) -> Response:
 
 
 async def predict(context: RequestContext) -> Response:
-    """Reply with a task's result for the item in the body: as JSON, or as a PNG if the result is a picture."""
+    """Reply with a task's result for the item in the body: as JSON, or as a PNG if the result is a picture.
+
+    The query holds options for this request alone.
+    """
     request = context.request
     model = context.find_model(request.path_params["name"], api="predict")
 
-    query_key = next(iter(request.query_params), None)
-    if query_key:
-        message = f"this route takes no query, got {query_key!r:.60}. A task's options are in its deployment."
-        raise RequestError(400, message)
+    task = model.task
+    options = parse_query(task.Options, request.query_params.multi_items(), task.request_text_options)
+    task.using_options(options)  # This refuses a wrong option before the body is read.
     content_type = request.headers.get("content-type", "").lower()
     if content_type.startswith("multipart/"):
         raise RequestError(415, "the body must be the file itself, not a form. With curl, use --data-binary @FILE.")
 
     data = await context.read_body(model.limits.max_body_bytes)
     body = Body(data, content_type.startswith("application/json"), model.limits.max_tensor_bytes)
+    page_limits = PageLimits(model.limits.max_pages, model.limits.max_document_pixels)
     # The model's thread also reads the item and encodes the result, so that neither holds up the event loop.
-    response: Response = await model.queue.submit(body)
+    response: Response = await model.queue.submit(Prediction(body, options, page_limits))
     return response
 
 

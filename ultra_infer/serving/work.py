@@ -8,21 +8,13 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from PIL import Image
-from starlette.responses import Response
-
 from ultra_infer.base.errors import InputError
-from ultra_infer.base.user_code import failing_the_item
 from ultra_infer.deploy.description import Description
 from ultra_infer.ir.tensor import Array
 from ultra_infer.serving.batcher import BatchRunner
-from ultra_infer.serving.errors import RequestError
-from ultra_infer.serving.fields import parse_json_object, parse_request
-from ultra_infer.serving.replies import json_reply
+from ultra_infer.serving.predictions import Prediction, run_predictions
 from ultra_infer.tasks.batching import Tensors, row_count, row_layout, run_stacked
-from ultra_infer.tasks.items import Body, Item, ItemReader
-from ultra_infer.tasks.results import as_png
-from ultra_infer.tasks.task import ItemError, Task, without_item_numbers
+from ultra_infer.tasks.task import Task, without_item_numbers
 
 logger = logging.getLogger(__name__)
 
@@ -38,50 +30,12 @@ def runner_for(task: Task[Any, Any], description: Description) -> BatchRunner:
         return BatchRunner(_run_calls, 1, task.batch_size)
     if task.api == "transcription":  # So has each recording, and a short one need not wait for a long one.
         return BatchRunner(partial(_run_call_or_prediction, task), 1, task.batch_size)
-    return BatchRunner(partial(_run_predictions, task), task.batch_size, threads)
-
-
-def _run_predictions(task: Task[Any, Any], requests: list[Body | Item]) -> list[Any]:
-    """Return the response to each body from the predict route, and the result of each item from another route."""
-    reader = task.item_reader()
-    items = [_read_body(reader, request) if isinstance(request, Body) else request for request in requests]
-    results = iter(task.predict_items([item for item in items if isinstance(item, Item)]))
-    outcomes = [next(results) if isinstance(item, Item) else item for item in items]
-    return [
-        _respond(task, outcome) if isinstance(request, Body) else outcome
-        for request, outcome in zip(requests, outcomes, strict=True)
-    ]
+    return BatchRunner(partial(run_predictions, task), task.batch_size, threads)
 
 
 def _run_call_or_prediction(task: Task[Any, Any], requests: list[Any]) -> Sequence[Any]:
     (request,) = requests
-    return _run_predictions(task, requests) if isinstance(request, Body) else [request()]
-
-
-def _read_body(reader: ItemReader, body: Body) -> Item | Exception:
-    try:
-        if reader.request_schema is None:
-            with failing_the_item("reading the request"):
-                return reader.from_body(body)
-        # A null is the same as an absent field.
-        values = {name: value for name, value in parse_json_object(body.data).items() if value is not None}
-        request = parse_request(reader.request_schema, values)
-        with failing_the_item("reading the request"):
-            return reader.from_request(dict(request))
-    except (RequestError, *ItemError) as error:
-        return error
-
-
-def _respond(task: Task[Any, Any], result: Any) -> Response | Exception:
-    if isinstance(result, Exception):
-        return result
-    try:
-        with failing_the_item(f"converting the result of {task.task}"):
-            if isinstance(result, Image.Image):
-                return Response(as_png(result), media_type="image/png")
-            return json_reply(task.result_as_json(result))
-    except ItemError as error:
-        return error
+    return run_predictions(task, requests) if isinstance(request, Prediction) else [request()]
 
 
 def _stackable_rows(task: Any, description: Description) -> int:

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from ultra_infer.base.errors import UnsupportedError
 from ultra_infer.base.settings import SettingError, StrictModel, parse_settings
+from ultra_infer.sources import timm
 from ultra_infer.sources.folder import ModelFolder
 
 _Schema = TypeVar("_Schema", bound=StrictModel)
@@ -107,7 +108,7 @@ def architecture_in(config: Mapping[str, Any]) -> str | None:
     names = config.get("architectures")
     if isinstance(names, list) and names:
         return str(names[0])
-    return None
+    return timm.ARCHITECTURE_PREFIX + config["architecture"] if timm.is_checkpoint(config) else None
 
 
 def architecture_name(folder: ModelFolder) -> str | None:

@@ -7,7 +7,7 @@ from pydantic import Field
 from ultra_infer.base.errors import UnsupportedError
 from ultra_infer.base.settings import StrictModel
 from ultra_infer.sources.folder import ModelFolder
-from ultra_infer.sources.huggingface import CONFIG_FILE, parse_config
+from ultra_infer.sources.huggingface import CONFIG_FILE, TOKENIZER_CONFIG_FILE, TOKENIZER_FILE, parse_config
 
 FILE = "preprocessor_config.json"
 
@@ -44,6 +44,7 @@ _DEFAULTS_BY_PROCESSOR: dict[str, dict[str, Any]] = {
     "MobileNetV1": _MOBILENET_DEFAULTS,
     "MobileNetV2": _MOBILENET_DEFAULTS,
     "Segformer": {"size": 512, "resample": _BILINEAR, **_IMAGENET_STATISTICS},
+    "RTDetr": {"size": 640, "resample": _BILINEAR, "do_normalize": False, **_IMAGENET_STATISTICS},
     "Detr": {"size": 800, "max_size": 1333, "resample": _BILINEAR, **_IMAGENET_STATISTICS},
 }
 """The processors that we know, each with the values that transformers uses for the keys that a file leaves out."""
@@ -93,6 +94,12 @@ class _ProcessorConfig(StrictModel):
     do_convert_annotations: bool = True
     do_reduce_labels: bool = False
     reduce_labels: bool = False
+
+
+def takes_pictures(folder: ModelFolder) -> bool:
+    """Tell whether a checkpoint has an image processor and no tokenizer. A speech model's processor has no `size`."""
+    has_tokenizer = TOKENIZER_FILE in folder or TOKENIZER_CONFIG_FILE in folder
+    return not has_tokenizer and "size" in folder.first_json(FILE)
 
 
 def read_steps(folder: ModelFolder, usual_processor: str | None) -> list[_Step]:

@@ -1,5 +1,6 @@
 """Running several items as one batch: reading ahead, stacking their tensors, and failing only the bad one."""
 
+import contextvars
 import itertools
 from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
@@ -25,7 +26,8 @@ def read_ahead(read: Callable[[Raw], Ready], items: Iterable[Raw], ahead: int) -
     try:
         while True:
             for item in itertools.islice(remaining, ahead + 1 - len(waiting)):
-                waiting.append(pool.submit(read, item))
+                # The context holds the options of this call.
+                waiting.append(pool.submit(contextvars.copy_context().run, read, item))
             if not waiting:
                 return
             try:

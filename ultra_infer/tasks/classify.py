@@ -1,6 +1,7 @@
 """Image classification."""
 
 import math
+from pathlib import Path
 from typing import Literal
 
 import numpy as np
@@ -9,10 +10,11 @@ import pydantic
 from ultra_infer.ir.tensor import Array
 from ultra_infer.media.preprocess import Placement
 from ultra_infer.models.recipes import ImageModel
-from ultra_infer.sources import huggingface, paddlex
+from ultra_infer.nn.weights import weight_files
+from ultra_infer.sources import huggingface, paddlex, timm, ultralytics
 from ultra_infer.sources.folder import ModelFolder
 from ultra_infer.tasks.classification import Classification, changed_labels, scores_of
-from ultra_infer.tasks.conventions import Conventions
+from ultra_infer.tasks.conventions import MAIN, Conventions
 from ultra_infer.tasks.image_settings import Labels, find_labels, find_preprocessor
 from ultra_infer.tasks.image_task import ImageOptions, ImageTask, ImageTuning
 from ultra_infer.tasks.plan import Plan
@@ -29,7 +31,12 @@ class ClassifierConventions(Conventions):
     export_recipe = ImageModel("AutoModelForImageClassification", ("logits",), dynamic_size="never")
 
     def recognises_folder(self, folder: ModelFolder) -> bool:
+        if timm.is_checkpoint(folder.first_json(huggingface.CONFIG_FILE)):
+            return bool(weight_files(folder))
         return huggingface.has_head(folder, "ForImageClassification") or paddlex.kind_of(folder) == "classifier"
+
+    def recognises_file(self, path: Path) -> bool:
+        return ultralytics.kind_of(path) == ultralytics.CLASSES
 
 
 class ClassifierTuning(ImageTuning):
@@ -48,10 +55,15 @@ class Classifier(ImageTask[Classification]):
     def __init__(self, plan: Plan) -> None:
         problem_type = plan.config(huggingface.CONFIG_FILE).get("problem_type")
         defaults = {"activation": "sigmoid"} if problem_type == "multi_label_classification" else {}
-        self._options = plan.parse_options(ClassifyOptions, defaults)
-        super().__init__(plan, find_preprocessor(plan), self._options)
+        self.options = plan.parse_options(ClassifyOptions, defaults)
+        signature = plan.graphs.signature(MAIN)
+        export = ultralytics.read_export_if_any(signature.metadata)
+        if export:
+            export.require_kind([ultralytics.CLASSES])
+        steps = export.crop_steps(signature.inputs[0].shape or ()) if export else None
+        super().__init__(plan, find_preprocessor(plan, steps), self.options)
 
-        self._labels = Labels(find_labels(plan))
+        self._labels = Labels(find_labels(plan, export.labels if export else None))
         shape = self._outputs[0].shape
         if shape and -1 not in shape[1:]:
             self._labels.check(math.prod(shape[1:]))
@@ -61,6 +73,6 @@ class Classifier(ImageTask[Classification]):
         self._labels.check(len(values))
         self._refuse_nan(values)
 
-        scores = scores_of(values.astype(np.float64), self._options.activation)
-        ids = np.argsort(-scores, kind="stable")[: self._options.top_k].tolist()
-        return Classification(ids, scores[ids].tolist(), self._labels.names_of(ids), self._options.channel_order)
+        scores = scores_of(values.astype(np.float64), self.options.activation)
+        ids = np.argsort(-scores, kind="stable")[: self.options.top_k].tolist()
+        return Classification(ids, scores[ids].tolist(), self._labels.names_of(ids), self.options.channel_order)

@@ -99,7 +99,7 @@ class TextClassifier(TextTask[Classification]):
 
     def __init__(self, plan: Plan, options: ClassifyTextOptions) -> None:
         super().__init__(plan, options)
-        self._options = options
+        self.options = options
         self._labels = Labels(find_labels(plan))
         shape = self._encoder.output.shape
         if shape and len(shape) > 2:
@@ -119,11 +119,11 @@ class TextClassifier(TextTask[Classification]):
 
     def _finish(self, item: EncodedItem, outputs: list[Array]) -> Classification:
         (logits,) = outputs
-        activation = self._options.activation
+        activation = self.options.activation
         if activation == "auto":
             activation = "sigmoid" if len(logits) == 1 else "softmax"
         scores = scores_of(logits.astype(np.float64), activation)
-        ids = np.argsort(-scores, kind="stable")[: self._options.top_k].tolist()
+        ids = np.argsort(-scores, kind="stable")[: self.options.top_k].tolist()
         return Classification(ids, scores[ids].tolist(), self._labels.names_of(ids))
 
 

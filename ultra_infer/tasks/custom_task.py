@@ -1,6 +1,7 @@
 """What `ModelTask` and `Pipeline` share: the hooks of a task that a user writes."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -12,13 +13,20 @@ _GUARD_MARK = "_ultra_infer_guarded"
 
 
 def guarded(predict: Callable[..., Any]) -> Callable[..., Any]:
-    """Wrap a user's `predict`, so that it gets a decoded item and an exception in it fails only that item."""
+    """Wrap a user's `predict`, so that it gets a decoded item and an exception in it fails only that item.
+
+    A keyword that it does not take itself replaces the option of that name for the call.
+    """
+    parameters = inspect.signature(predict).parameters
+    takes_any_keyword = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
 
     @functools.wraps(predict)
     def guarded_predict(self: Task[Any, Any], item: Any, /, *arguments: Any, **keywords: Any) -> Any:
-        decoded = self.decode_item(item)
-        with failing_the_item(f"{type(self).__name__}.predict"):
-            return predict(self, decoded, *arguments, **keywords)
+        own = {name: value for name, value in keywords.items() if takes_any_keyword or name in parameters}
+        with self.using_options({name: value for name, value in keywords.items() if name not in own}):
+            decoded = self.decode_item(item)
+            with failing_the_item(f"{type(self).__name__}.predict"):
+                return predict(self, decoded, *arguments, **own)
 
     return needs_no_guard(guarded_predict)
 
@@ -32,8 +40,6 @@ def needs_no_guard(predict: Callable[..., Any]) -> Callable[..., Any]:
 class CustomTask(Task[Any, Any]):
     """A task whose methods are a user's code."""
 
-    options: Any
-    """The deployment's `options`, as an instance of the class's `Options`."""
     labels: list[str] | None
     """The deployment's `labels`, or else the model's own."""
 

@@ -8,7 +8,7 @@ from ultra_infer.base.settings import SettingError, parse_settings
 from ultra_infer.media.preprocess import Preprocessor
 from ultra_infer.media.steps import Step
 from ultra_infer.models.conversion import default_image_processor
-from ultra_infer.sources import huggingface, image_processor, paddlex
+from ultra_infer.sources import huggingface, image_processor, paddlex, timm
 from ultra_infer.tasks.plan import Plan
 
 
@@ -32,12 +32,14 @@ class Labels:
         return [self.names[class_id] for class_id in ids]
 
 
-def find_labels(plan: Plan) -> list[str] | None:
-    """Return the deployment's class names, or else those in the model's Hugging Face config."""
+def find_labels(plan: Plan, fallback: list[str] | None = None) -> list[str] | None:
+    """Return the deployment's class names, or else those in the model's config, or else the task's `fallback`."""
     if plan.labels is not None:
         return plan.labels
     config = plan.config(huggingface.CONFIG_FILE)
-    return huggingface.labels_of(config) if "id2label" in config else None
+    if "id2label" in config:
+        return huggingface.labels_of(config)
+    return timm.labels_of(config) if timm.is_checkpoint(config) else fallback
 
 
 def find_preprocessor(plan: Plan, fallback: list[dict[str, Any]] | None = None) -> Preprocessor:
@@ -48,6 +50,9 @@ def find_preprocessor(plan: Plan, fallback: list[dict[str, Any]] | None = None) 
     if plan.folder and image_processor.FILE in plan.folder:
         usual_processor = default_image_processor(plan.config(huggingface.CONFIG_FILE))
         return _from_model(image_processor.read_steps(plan.folder, usual_processor), image_processor.FILE)
+
+    if timm.is_checkpoint(plan.config(huggingface.CONFIG_FILE)):
+        return _from_model(timm.read_steps(plan.config(huggingface.CONFIG_FILE)), huggingface.CONFIG_FILE)
 
     paddlex_file = paddlex.read_inference_config(plan.folder)
     if paddlex_file:

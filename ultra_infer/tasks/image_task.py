@@ -4,7 +4,7 @@ import itertools
 from abc import abstractmethod
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, ClassVar, Self
 
 import numpy as np
 from pydantic import Field
@@ -72,13 +72,13 @@ class ImageTask(Task[ImageLike, Result]):
     """A task of one graph that takes preprocessed pictures. A subclass writes `_postprocess`."""
 
     takes = "image"
-    deployment_keys = ("options", "labels", "preprocess")
-    output_suffixes = PICTURE_SUFFIXES
+    deployment_keys: ClassVar[tuple[str, ...]] = ("options", "labels", "preprocess")
+    output_suffixes: ClassVar[tuple[str, ...]] = PICTURE_SUFFIXES
 
     def __init__(self, plan: Plan, preprocessor: Preprocessor, options: ImageOptions) -> None:
         signature = plan.graphs.signature(MAIN)
         self._preprocessor = preprocessor
-        self._image_options = options
+        self.options = options
         self._outputs = signature.outputs
         self._extra_inputs = [info for info in signature.inputs if info.name in _EXTRA_INPUTS]
 
@@ -118,8 +118,10 @@ class ImageTask(Task[ImageLike, Result]):
             trials = {}
         self._graphs.load(trials)
 
-    def predict(self, image: ImageLike, /) -> Result:
-        return self._predict_together([self._prepare(image)])[0]
+    def predict(self, image: ImageLike, /, **options: Any) -> Result:
+        """Return the result for one picture. Keywords replace the deployment's options for this call."""
+        with self.using_options(options):
+            return self._predict_together([self._prepare(image)])[0]
 
     def example(self) -> ImageLike:
         image: ImageLike = self.item_reader().example()
@@ -154,8 +156,8 @@ class ImageTask(Task[ImageLike, Result]):
         return [self._postprocess(outputs, image.placement) for outputs, image in pairs]
 
     def _prepare(self, image: ImageLike) -> PreparedImage:
-        needed = self._preprocessor.needed if self._image_options.reduce_jpeg else None
-        picture = read_image(image, self._image_options.channel_order, needed)
+        needed = self._preprocessor.needed if self.options.reduce_jpeg else None
+        picture = read_image(image, self.options.channel_order, needed)
         return PreparedImage(*self._preprocessor(picture))
 
     def _feed(self, images: Sequence[PreparedImage]) -> dict[str, Array]:
@@ -214,17 +216,21 @@ def _image_input(inputs: Sequence[TensorInfo], preprocessor: Preprocessor) -> Te
     if len(inputs) == 1:
         shape = inputs[0].shape or (-1, -1, -1, -1)
     channels_last = preprocessor.layout.axes == "nhwc"
+    channels = preprocessor.layout.channel_count
 
-    if len(shape) != 4 or shape[3 if channels_last else 1] not in (3, -1):
-        axes, other_layout = ("height, width, 3", "nchw") if channels_last else ("3, height, width", "nhwc")
+    if len(shape) != 4 or shape[3 if channels_last else 1] not in (channels, -1):
+        axes = f"height, width, {channels}" if channels_last else f"{channels}, height, width"
+        other_layout = "nchw" if channels_last else "nhwc"
         message = f"this task needs one input of shape [batch, {axes}], got {', '.join(map(str, inputs))}."
-        if len(shape) == 4 and 3 in (shape[1], shape[3]):
+        if len(shape) == 4 and channels in (shape[1], shape[3]):
             message += f" Add the step `layout: {{axes: {other_layout}}}`."
+        elif len(shape) == 4 and 1 in (shape[1], shape[3]):
+            message += " Add the step `layout: {channels: grey}`."
         raise ModelError(message)
 
     image_input = inputs[0]
     size = preprocessor.size
-    if size and not image_input.accepts((shape[0], *size, 3) if channels_last else (shape[0], 3, *size)):
+    if size and not image_input.accepts((shape[0], *size, channels) if channels_last else (shape[0], channels, *size)):
         raise SettingError(("preprocess",), f"the steps give {list(size)}, and the model takes {image_input}")
     if preprocessor.normalizes and dtype_kind(image_input.dtype) != "float":
         raise SettingError(("preprocess",), f"normalize gives floats, and the model takes {image_input}. Remove it.")

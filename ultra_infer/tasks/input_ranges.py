@@ -53,8 +53,8 @@ def image_axes(preprocessor: Preprocessor) -> list[Axis]:
     sizes = preprocessor.size_range
     height, width = (None, None) if sizes is None else axes_of(sizes)
     if preprocessor.layout.axes == "nhwc":
-        return [height, width, 3]
-    return [3, height, width]
+        return [height, width, preprocessor.layout.channel_count]
+    return [preprocessor.layout.channel_count, height, width]
 
 
 def _as_bounds(axis: int | Between) -> Between:

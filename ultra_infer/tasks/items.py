@@ -11,6 +11,7 @@ import pydantic
 from ultra_infer.base.errors import InputError
 from ultra_infer.base.files import files_under
 from ultra_infer.base.settings import StrictModel
+from ultra_infer.media.documents import PageLimits
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,8 @@ class Item:
     """The files that it is read from, which no output may overwrite."""
     arguments: Mapping[str, Any] = field(default_factory=dict)
     """Settings for this item alone, such as a seed. `Task.predict_items` applies them."""
+    place: Mapping[str, Any] = field(default_factory=dict)
+    """Where in its file it is, such as its page. JSON output has these keys beside the result's."""
 
 
 @dataclass(frozen=True)
@@ -84,6 +87,14 @@ class ItemReader:
     def samples(self, argument: str) -> list[Item]:
         """Return the items that `tune` makes of one argument."""
         return self.from_arguments([argument])
+
+    def pages_of(self, item: Item, options: object, limits: PageLimits | None = None) -> list[Item]:
+        """Return an item for each page of an item that is a document. Any other has none. `options` are the task's."""
+        return []
+
+    def split_row(self, row: Mapping[str, Any], base: Path) -> dict[str, dict[str, Any]]:
+        """Return the rows that a batch job runs in place of this one, by what is added to its key for each."""
+        return {"": dict(row)}
 
     def list_folder(self, folder: Path) -> list[Path]:
         """Return a folder's items at any depth, in order."""

@@ -97,10 +97,11 @@ class ModelTask(CustomTask):
         return {}
 
     @needs_no_guard
-    def predict(self, item: Any, /) -> Any:
-        """Return the result for one item."""
-        prepared = self._prepare(self.decode_item(item))
-        return self._finish(self._run([prepared])[0], prepared)
+    def predict(self, item: Any, /, **options: Any) -> Any:
+        """Return the result for one item. Keywords replace the deployment's options for this call."""
+        with self.using_options(options):
+            prepared = self._prepare(self.decode_item(item))
+            return self._finish(self._run([prepared])[0], prepared)
 
     def example(self) -> Any:
         """Return a made-up item, for warming up and timing. Override it if the usual one does not suit the task."""

@@ -20,16 +20,16 @@ class Options(StrictModel):
 
 def text_fields(schema: type[pydantic.BaseModel]) -> list[str]:
     """Return the fields that hold only text, in which `007` is not the number 7."""
-    return [name for name, field in schema.model_fields.items() if _value_types(field.annotation) <= {str, Path}]
+    return [name for name, field in schema.model_fields.items() if value_types(field.annotation) <= {str, Path}]
 
 
-def _value_types(annotation: object) -> set[object]:
-    """Return the types of the single values that an annotation allows, other than None."""
+def value_types(annotation: object) -> set[object]:
+    """Return the types of the single values that an annotation allows, other than None. A choice is `Literal`."""
     arguments = typing.get_args(annotation)
     if typing.get_origin(annotation) is typing.Annotated:
-        return _value_types(arguments[0])
+        return value_types(arguments[0])
     if typing.get_origin(annotation) in (typing.Literal, Callable):
-        return {object}
+        return {typing.get_origin(annotation)}
     if not arguments:
         return {annotation} - {NoneType, Ellipsis}
-    return set[object]().union(*map(_value_types, arguments))
+    return set[object]().union(*map(value_types, arguments))

@@ -5,6 +5,7 @@ import json
 import os
 import zipfile
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -16,8 +17,8 @@ from ultra_infer.base.errors import InputError
 from ultra_infer.base.settings import StrictModel
 from ultra_infer.ir.arrays import read_arrays
 from ultra_infer.ir.tensor import Array
-from ultra_infer.media import audio, image
-from ultra_infer.tasks.items import Body, Item, ItemReader, is_file, is_folder
+from ultra_infer.media import audio, documents, image
+from ultra_infer.tasks.items import Body, FileColumns, Item, ItemReader, is_file, is_folder
 from ultra_infer.tasks.text_files import TEXT_SUFFIXES, names_a_file, read_text_file
 
 RowPrompt: TypeAlias = str | list[dict[str, Any]]
@@ -27,15 +28,66 @@ MAX_JSON_BYTES = 2**26
 _USUAL_SAMPLE_RATE = 16_000
 
 
+class ImageColumns(FileColumns):
+    page: pydantic.PositiveInt | None = None
+
+
 class ImageReader(ItemReader):
-    """An item is an image. A user's code gets it as an upright RGB picture in PIL."""
+    """An item is an image, or a page of a document. A user's code gets it as an upright RGB picture in PIL."""
 
     noun = "images"
-    suffixes = image.SUFFIXES
+    suffixes: tuple[str, ...] = (*image.SUFFIXES, ".pdf")
+    columns: type[pydantic.BaseModel] | None = ImageColumns
+
+    def from_arguments(self, arguments: Sequence[str]) -> list[Item]:
+        items = []
+        for item in super().from_arguments(arguments):
+            items += self._pages_if_readable(item) or [item]
+        return items
+
+    def pages_of(self, item: Item, options: object, limits: documents.PageLimits | None = None) -> list[Item]:
+        """Return the pages of a PDF, or of a TIFF that has several."""
+        if not isinstance(item.value, Path | bytes):
+            return []
+        count = documents.page_count(item.value, limits, _dpi_in(options))
+        if count == 1 and documents.is_tiff(item.value):
+            return []
+        digits = len(str(count))
+        return [
+            replace(
+                item,
+                value=documents.DocumentPage(item.value, number),
+                stem=f"{item.stem}-page-{number:0{digits}}",
+                place={"page": number},
+            )
+            for number in range(1, count + 1)
+        ]
+
+    def split_row(self, row: Mapping[str, Any], base: Path) -> dict[str, dict[str, Any]]:
+        """Return a row for each page of a document, unless the row names one."""
+        pages = []
+        if row.get("file") and "page" not in row and self.columns is ImageColumns:
+            pages = self._pages_if_readable(Item(base / row["file"]))
+        return {f"#page={page.place['page']}": {**row, **page.place} for page in pages} or {"": dict(row)}
+
+    def from_row(self, row: Mapping[str, Any], base: Path) -> Item:
+        item = super().from_row(row, base)
+        if "page" in row and self.columns is ImageColumns:
+            return replace(item, value=documents.DocumentPage(item.value, row["page"]))
+        return item
 
     def decode(self, value: Any, options: object) -> Image.Image:
-        picture = image.read_image(value, getattr(options, "channel_order", "bgr"))
+        picture = image.read_image(value, getattr(options, "channel_order", "bgr"), dpi=_dpi_in(options))
         return picture.copy() if picture is value else picture  # User code may draw on it.
+
+    def _pages_if_readable(self, item: Item) -> list[Item]:
+        """Return a file's pages. Only its name tells that it may have some, so that no other file is opened yet."""
+        if not isinstance(item.value, Path) or item.value.suffix.lower() not in documents.SUFFIXES:
+            return []
+        try:
+            return self.pages_of(item, options=None)
+        except InputError:  # The error comes again when the item is run, and then fails only that.
+            return []
 
     def example(self) -> Image.Image:
         """Return smooth patches of colour, which move a network's outputs as a photo would."""
@@ -211,6 +263,11 @@ def parse_json(data: str | bytes, name: str) -> Any:
         return json.loads(data)
     except (ValueError, RecursionError) as error:
         raise InputError(f"{name} is not valid JSON: {error}") from None
+
+
+def _dpi_in(options: object) -> float:
+    """Return the resolution at which a task with these options renders a PDF."""
+    return getattr(options, "dpi", None) or documents.USUAL_DPI
 
 
 def _array_from_json(name: str, values: object) -> Array:

@@ -136,7 +136,7 @@ class Reranker(TextTask[Ranking]):
 
     def __init__(self, plan: Plan, options: RerankOptions) -> None:
         super().__init__(plan, options)
-        self._options = options
+        self.options = options
         shape = self._encoder.output.shape or ()
         if any(size > 1 for size in shape[1:]):
             raise ModelError(f"a cross-encoder gives one score for a pair, and this model gives {self._encoder.output}")
@@ -152,13 +152,13 @@ class Reranker(TextTask[Ranking]):
 
     def _encode(self, item: Any) -> EncodedItem:
         query, documents, top_k = _parts_of(item)
-        rows = [self._row(query, document, prefix=self._options.prefix) for document in documents]
-        return EncodedItem(rows, context=top_k or self._options.top_k)
+        rows = [self._row(query, document, prefix=self.options.prefix) for document in documents]
+        return EncodedItem(rows, context=top_k or self.options.top_k)
 
     def _finish(self, item: EncodedItem, outputs: list[Array]) -> Ranking:
         logits = np.array(list(itertools.chain.from_iterable(outputs)), np.float64)
         best_first = np.argsort(-logits, kind="stable")[: item.context]
-        scores = scores_of(logits[best_first], self._options.activation)
+        scores = scores_of(logits[best_first], self.options.activation)
         return Ranking(best_first.tolist(), scores.tolist(), sum(len(row.ids) for row in item.rows))
 
 

@@ -50,6 +50,13 @@ def as_plain(result: Any, keep_arrays: bool = False) -> Any:
     )
 
 
+def with_heading(heading: Mapping[str, Any], plain: Any) -> dict[str, Any]:
+    """Return a plain result's fields after the heading's. One with no fields, or a clash, goes under `result`."""
+    if isinstance(plain, dict) and not plain.keys() & heading.keys():
+        return {**heading, **plain}
+    return {**heading, "result": plain}
+
+
 def as_text(result: Any) -> str:
     """Return what the terminal shows: a result's own `__str__`, or else a line for each field. Arrays are cut short."""
     if isinstance(result, Image.Image):

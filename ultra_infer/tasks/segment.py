@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
@@ -14,10 +15,10 @@ from ultra_infer.media.drawing import caption, tint
 from ultra_infer.media.image import ChannelOrder, ImageLike, read_image
 from ultra_infer.media.preprocess import Placement
 from ultra_infer.models.recipes import ImageModel
-from ultra_infer.sources import huggingface, paddlex
+from ultra_infer.sources import huggingface, paddlex, ultralytics
 from ultra_infer.sources.folder import ModelFolder
 from ultra_infer.tasks import label_maps
-from ultra_infer.tasks.conventions import Conventions
+from ultra_infer.tasks.conventions import MAIN, Conventions
 from ultra_infer.tasks.image_settings import Labels, find_labels, find_preprocessor
 from ultra_infer.tasks.image_task import ImageOptions, ImageTask, ImageTuning
 from ultra_infer.tasks.plan import Plan
@@ -79,6 +80,9 @@ class SegmenterConventions(Conventions):
     def recognises_folder(self, folder: ModelFolder) -> bool:
         return huggingface.has_head(folder, "ForSemanticSegmentation") or paddlex.kind_of(folder) == "segmenter"
 
+    def recognises_file(self, path: Path) -> bool:
+        return ultralytics.kind_of(path) == ultralytics.LABEL_MAP
+
 
 def _compare_label_maps(got: Array, expected: Array) -> Tally:
     return float(np.mean(got != expected)), 1
@@ -106,11 +110,22 @@ class Segmenter(ImageTask[Segmentation]):
     tuning = SegmenterTuning()
 
     def __init__(self, plan: Plan) -> None:
-        self._options = plan.parse_options(SegmentOptions)
-        super().__init__(plan, find_preprocessor(plan), self._options)
-        self._labels = Labels(find_labels(plan))
+        self.options = plan.parse_options(SegmentOptions)
+        signature = plan.graphs.signature(MAIN)
+        export = ultralytics.read_export_if_any(signature.metadata)
+        if export:
+            export.require_kind([ultralytics.LABEL_MAP])
+        steps = export.letterbox_steps(signature.inputs[0].shape or (), any_size=not plan.shapes) if export else None
+        super().__init__(plan, find_preprocessor(plan, steps), self.options)
+
+        names = find_labels(plan, export.labels if export else None)
+        if export and names and len(names) == 1:  # Such a model's label map has 1 for its class, and 0 elsewhere.
+            names = ["background", *names]
+        self._labels = Labels(names)
 
     def _postprocess(self, outputs: list[Array], placement: Placement) -> Segmentation:
+        if len(outputs) > 1 and outputs[0].ndim == 2 and outputs[1].ndim == 3 and not _holds_labels(outputs[0]):
+            raise ModelError("this model gives a list of objects and their masks, which `task: detect` reads")
         output = self._channels_first(outputs[0])
         grid = label_maps.PixelGrid.of(placement, output)
         if _holds_labels(output):
@@ -123,7 +138,7 @@ class Segmenter(ImageTask[Segmentation]):
 
         class_ids = label_maps.classes_by_area(label_map)
         names = dict(zip(class_ids, self._labels.names_of(class_ids), strict=True))
-        return Segmentation(label_map, score_map, names, self._options.channel_order)
+        return Segmentation(label_map, score_map, names, self.options.channel_order)
 
     def _channels_first(self, output: Array) -> Array:
         """Return one picture's output as [channels, height, width]. Labels have a single channel."""
@@ -143,7 +158,7 @@ class Segmenter(ImageTask[Segmentation]):
     def _best_classes(self, scores: Array, grid: label_maps.PixelGrid) -> tuple[Array, Array]:
         """Return the label map and the score map, from scores of [classes, height, width]."""
         self._refuse_nan(scores)
-        activation = self._options.activation
+        activation = self.options.activation
         if activation == "auto":
             activation = "none" if _are_probabilities(scores) else "softmax"
         softmax = activation == "softmax"

@@ -20,12 +20,15 @@ from ultra_infer.base.user_code import failing_the_item, failing_the_load
 from ultra_infer.ir.tensor import Array
 from ultra_infer.runtime.graph_set import GraphSet, Observer
 from ultra_infer.runtime.verifying.verdict import Verification
-from ultra_infer.tasks import options, results
+from ultra_infer.tasks import call_options, results
 from ultra_infer.tasks.benchmark import Benchmark
 from ultra_infer.tasks.conventions import Conventions
 from ultra_infer.tasks.items import Item, ItemReader
+from ultra_infer.tasks.options import Options as BaseOptions
 from ultra_infer.tasks.plan import Plan
 from ultra_infer.tasks.readers import READERS
+from ultra_infer.tasks.result_formats import ResultFormat
+from ultra_infer.tasks.streaming import in_own_context, with_outcomes
 from ultra_infer.tasks.tuning import Tuning
 
 Input = TypeVar("Input")
@@ -49,12 +52,18 @@ class Task(ABC, Generic[Input, Result]):
     api: ClassVar[Literal["predict", "tensors", "embeddings", "chat", "ranking", "transcription"]] = "predict"
     """Which of the server's protocols it speaks. docs/extending.md lists what each needs of a task."""
 
-    Options: ClassVar[type[pydantic.BaseModel]] = options.Options
+    Options: ClassVar[type[pydantic.BaseModel]] = BaseOptions
     """The schema of the deployment's `options`."""
+    fixed_options: ClassVar[tuple[str, ...]] = ()
+    """The options that are read when the task is loaded, and so cannot be given for one call."""
+    request_text_options: ClassVar[tuple[str, ...]] = ()
+    """The options that a request may set although they hold text. Numbers, booleans and choices need no listing."""
     deployment_keys: ClassVar[tuple[str, ...]] = ("options",)
     """Which of `options`, `labels`, `preprocess` and `uses` it reads. A deployment that sets another is refused."""
     output_suffixes: ClassVar[tuple[str, ...]] = ()
     """The files that `save` can write, the usual one first. With none, that depends on the result."""
+    result_formats: ClassVar[Mapping[str, ResultFormat]] = {}
+    """The other tools' formats, by name, in which `batch --also` can write a job's results."""
     measurement_keys: ClassVar[tuple[str, ...]] = ()
     """The keys of a result that measure the run. `batch` writes them beside the result, and not in it."""
 
@@ -98,6 +107,24 @@ class Task(ABC, Generic[Input, Result]):
                 example = self.example()
             self.batch_predict([example], errors="return")
 
+    # Options
+
+    @property
+    def options(self) -> Any:
+        """The deployment's `options`. During a call that gives some of its own, those replace them."""
+        return call_options.options_in_force(self, self._deployment_options)
+
+    @options.setter
+    def options(self, options: Any) -> None:
+        self._deployment_options = options
+
+    def using_options(self, changes: Mapping[str, Any]) -> AbstractContextManager[None]:
+        """Check the changes, and return a context within which this thread's calls have them as `options`."""
+        if not changes:
+            return contextlib.nullcontext()
+        changed = call_options.changed_options(getattr(self, "options", None), changes, self.fixed_options)
+        return call_options.putting_in_force(self, changed)
+
     # Predicting
 
     @abstractmethod
@@ -108,12 +135,38 @@ class Task(ABC, Generic[Input, Result]):
     def example(self) -> Input:
         """Return a made-up item, for warming up and timing."""
 
-    def batch_predict(self, items: Iterable[Input], *, errors: str = "raise") -> list[Any]:
-        """Return a result for each item. With `errors="return"`, a bad item's error stands in its place."""
+    def batch_predict(self, items: Iterable[Input], *, errors: str = "raise", **options: Any) -> list[Any]:
+        """Return a result for each item. With `errors="return"`, a bad item's error stands in its place.
+
+        Further keywords replace the deployment's options for this call.
+        """
         items = self._checked(items, errors)
-        if self._overrides_batched_predict():
-            return self._collect(self._predict_one_by_one(items), errors)
-        return self._collect(self._predict_all(items), errors)
+        with self.using_options(options):
+            return self._collect(self._predict_lazily(items), errors)
+
+    def predict_frames(self, frames: Iterable[Input], **options: Any) -> Generator[tuple[Input, Result]]:
+        """Yield each frame of a video, or each page of a document, with its result. `ui.frames` gives those.
+
+        Later frames are decoded while the model runs. A live source is never read ahead, since that would add lag.
+        """
+        frames = self._checked(frames, "raise")
+        return in_own_context(self.using_options(options), self._predict_frames(frames))
+
+    def frame_follower(self) -> Callable[[Result], Result]:
+        """Return what `predict_frames` passes the results of one video through, in order, such as a tracker."""
+        return lambda result: result
+
+    def _predict_frames(self, frames: Iterable[Input]) -> Generator[tuple[Input, Result]]:
+        follow = self.frame_follower()
+        if getattr(frames, "is_live", False):
+            pairs = ((frame, self.predict(frame)) for frame in frames)
+        else:
+            pairs = with_outcomes(frames, self._predict_lazily)
+        with contextlib.closing(pairs):
+            for frame, outcome in pairs:
+                if isinstance(outcome, Exception):
+                    raise outcome
+                yield frame, follow(outcome)
 
     def predict_items(self, items: Sequence[Item]) -> list[Any]:
         """Return the result or the error of each item that a command or the server has read."""
@@ -123,6 +176,10 @@ class Task(ABC, Generic[Input, Result]):
     def items_at_once(self) -> int:
         """How many items a command hands over at a time: several batches, so that one is read while another runs."""
         return self.batch_size * _BATCHES_AT_ONCE
+
+    def _predict_lazily(self, items: Iterable[Input]) -> Generator[Result | Exception]:
+        """Yield each item's result or error, in batches unless that would go around a subclass's `predict`."""
+        return self._predict_one_by_one(items) if self._overrides_batched_predict() else self._predict_all(items)
 
     def _predict_all(self, items: Iterable[Input]) -> Generator[Result | Exception]:
         """Yield each item's result or error, in order. A task whose model takes batches overrides this."""

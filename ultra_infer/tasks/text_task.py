@@ -5,7 +5,7 @@ import logging
 from abc import abstractmethod
 from collections.abc import Generator, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Self, TypeVar
+from typing import Any, ClassVar, Self, TypeVar
 
 import numpy as np
 from pydantic import Field
@@ -85,6 +85,7 @@ class TextTask(Task[Any, Result]):
     """Tokenises items, runs the rows of many items sorted by their length, and gives each item its own outputs."""
 
     takes = "text"
+    fixed_options: ClassVar[tuple[str, ...]] = ("max_length", "lower_case")
 
     def __init__(self, plan: Plan, options: EncoderOptions, output_name: str = "logits") -> None:
         self._vocabulary = Tokenizer(plan.tokenizer_folder())
@@ -103,9 +104,10 @@ class TextTask(Task[Any, Result]):
         """Load the graph. `backend: fastest` times the backends on the example."""
         self._encoder.load(self._encode(self.example()).rows)
 
-    def predict(self, item: Any, /) -> Result:
-        """Return the result for one item."""
-        return self._predict_encoded(self._encode(item))
+    def predict(self, item: Any, /, **options: Any) -> Result:
+        """Return the result for one item. Keywords replace the deployment's options for this call."""
+        with self.using_options(options):
+            return self._predict_encoded(self._encode(item))
 
     def example(self) -> Any:
         return self.item_reader().example()

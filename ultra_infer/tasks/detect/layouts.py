@@ -16,7 +16,7 @@ from ultra_infer.base.settings import SettingError
 from ultra_infer.ir.tensor import Array
 from ultra_infer.media.preprocess import Placement
 
-LayoutName: TypeAlias = Literal["yolov5", "yolov8", "end_to_end", "paddle", "detr"]
+LayoutName: TypeAlias = Literal["yolov5", "yolov8", "end_to_end", "paddle", "detr", "rt_detr", "ultralytics_detr"]
 
 # How many numbers describe one box, apart from its scores for each class.
 _BOX_FIELDS = 4
@@ -97,6 +97,26 @@ def _read_detr(outputs: Sequence[Array], placement: Placement) -> RawDetections:
     return RawDetections(boxes, class_scores.max(1), class_scores.argmax(1))
 
 
+def _read_rt_detr(outputs: Sequence[Array], placement: Placement) -> RawDetections:
+    """Read logits of [queries, classes], and boxes as DETR's. A query stands for an object of each class."""
+    logits, relative_boxes = outputs[:2]
+    query_count, class_count = logits.shape
+    best = np.argsort(-logits.ravel(), kind="stable")[:query_count]
+    queries, classes = np.divmod(best, class_count)
+    boxes = placement.to_picture(_centres_to_corners(relative_boxes[queries]) * np.tile(placement.input, 2))
+    scores = 0.5 * (1 + np.tanh(logits[queries, classes] / 2))  # This form of the sigmoid cannot overflow.
+    return RawDetections(boxes, np.where(np.isnan(logits).any(), np.nan, scores), classes)
+
+
+def _read_ultralytics_detr(outputs: Sequence[Array], placement: Placement) -> RawDetections:
+    """Read rows of a centred box in fractions of the input's size, and then (score, class) or each class's score."""
+    rows = outputs[0]
+    boxes = placement.to_picture(_centres_to_corners(rows[:, :4]) * np.tile(placement.input, 2))
+    if rows.shape[1] == _END_TO_END_FIELDS and (rows[:, 5] % 1 == 0).all():
+        return RawDetections(boxes, scores=rows[:, 4], classes=rows[:, 5])
+    return RawDetections(boxes, rows[:, 4:].max(1), rows[:, 4:].argmax(1))
+
+
 def _centres_to_corners(boxes: Array) -> Array:
     """Convert rows of (centre x, centre y, width, height) to rows of (x1, y1, x2, y2)."""
     centres = boxes[:, :2]
@@ -151,6 +171,19 @@ LAYOUTS: Mapping[str, OutputLayout] = {
         classes=lambda outputs: _columns(outputs) - 1,
         clipped=False,
     ),
+    "rt_detr": OutputLayout(
+        read=_read_rt_detr,
+        fits=_has_separate_boxes,
+        threshold=0.5,
+        classes=_columns,
+        clipped=False,
+    ),
+    "ultralytics_detr": OutputLayout(
+        read=_read_ultralytics_detr,
+        fits=lambda outputs: _columns(outputs) > _BOX_FIELDS,
+        threshold=0.25,
+        clipped=False,
+    ),
 }
 
 
@@ -181,7 +214,7 @@ def detect_layout(outputs: Sequence[Array], label_count: int | None, placement: 
     It does not guess: if no layout fits, or more than one, the SettingError asks the user to name it.
     """
     if _has_separate_boxes(outputs):
-        return "detr"
+        return "rt_detr" if label_count == _columns(outputs) else "detr"  # Only DETR has a class for no object.
     names = _fitting_layouts(_rows(outputs), _columns(outputs), label_count, placement.input)
     if len(names) == 1:
         return names[0]

@@ -86,6 +86,8 @@ class Diffuser(Task[str | None, Image.Image]):
     takes = "text"
     gives = "image"
     Options = DiffuseOptions
+    fixed_options = ("scheduler", "guidance", "size")
+    request_text_options = ("negative_prompt",)
     output_suffixes = PICTURE_SUFFIXES
     conventions = DiffuserConventions()
     tuning = DiffuserTuning()
@@ -93,7 +95,7 @@ class Diffuser(Task[str | None, Image.Image]):
     def __init__(self, graphs: GraphSet, model: DiffusionModel, options: DiffuseOptions) -> None:
         super().__init__(graphs)
         self._model = model
-        self._options = options
+        self.options = options
         self._denoiser = Denoiser(graphs, model, options)
         self._prompt_encoder = PromptEncoder(graphs, model.text) if model.text else None
 
@@ -127,19 +129,27 @@ class Diffuser(Task[str | None, Image.Image]):
         self._graphs.load()
 
     def predict(
-        self, prompt: str | None = None, /, *, seed: int | None = None, noise: Any = None, steps: int | None = None
+        self,
+        prompt: str | None = None,
+        /,
+        *,
+        seed: int | None = None,
+        noise: Any = None,
+        steps: int | None = None,
+        **options: Any,
     ) -> Image.Image:
-        """Return a picture. `seed` and `steps` win over the options of those names.
+        """Return a picture. `seed`, `steps` and `negative_prompt` win over the options of those names.
 
         `noise` replaces the random numbers. It is the first sample, or an array of [1 + steps, ...] that also has the
         noise which DDPM adds at each step.
         """
         if seed is None:
-            seed = self._options.seed
+            seed = self.options.seed
         if steps is None:
-            steps = self._options.steps
+            steps = self.options.steps
 
-        pixels = self._generate(prompt, steps, seed, noise)
+        with self.using_options(options):
+            pixels = self._generate(prompt, steps, seed, noise)
         if not np.isfinite(pixels).all():
             raise InferenceError(f"the model gave NaN on {self.backend_name} in {self.precision}")
         return _to_picture(pixels)
@@ -157,7 +167,7 @@ class Diffuser(Task[str | None, Image.Image]):
 
     @property
     def _uses_guidance(self) -> bool:
-        return self._options.guidance > 1
+        return bool(self.options.guidance > 1)
 
     def _expect_shapes(self) -> None:
         """State the shapes of the graphs' inputs, which are the same for every picture."""
@@ -197,7 +207,7 @@ class Diffuser(Task[str | None, Image.Image]):
 
         prompts = [prompt or ""]
         if self._uses_guidance:
-            prompts.insert(0, self._options.negative_prompt)
+            prompts.insert(0, self.options.negative_prompt)
         return self._prompt_encoder.encode(prompts)
 
     def _decode(self, sample: Array) -> Array:

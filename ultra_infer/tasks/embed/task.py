@@ -19,8 +19,9 @@ from ultra_infer.sources.folder import ModelFolder
 from ultra_infer.tasks.embed.vectors import Pooling, normalize, pool, read_layers
 from ultra_infer.tasks.plan import Plan
 from ultra_infer.tasks.results import as_text
+from ultra_infer.tasks.similarity import lowest_cosine
 from ultra_infer.tasks.text_task import EncodedItem, EncoderOptions, TextConventions, TextTask
-from ultra_infer.tasks.tuning import Metric, Tally, Tuning
+from ultra_infer.tasks.tuning import Tuning
 
 _POOLED_OUTPUT = "sentence_embedding"
 """The output of a model that pools by itself. Of any other model, the first output is used."""
@@ -68,25 +69,10 @@ class EmbedderConventions(TextConventions):
         return [*super().task_files(folder), *(name for name in files if name in folder)]
 
 
-def _cosine_distance(got: Array, expected: Array) -> Tally:
-    got = got.astype(np.float64)
-    expected = expected.astype(np.float64)
-    lengths = np.linalg.norm(got) * np.linalg.norm(expected)
-    cosine = got @ expected / (lengths or 1)
-    return float(np.maximum(1 - cosine, 0)), 1
-
-
 class EmbedderTuning(Tuning):
     """`tune` judges a configuration by the text whose vector it turns the furthest."""
 
-    metric = Metric(
-        description="1 minus the lowest cosine",
-        limit=0.002,
-        unit="texts",
-        compare=_cosine_distance,
-        min_units=16,
-        aggregate="worst",
-    )
+    metric = lowest_cosine("texts")
 
 
 @dataclass(frozen=True)
@@ -110,6 +96,7 @@ class Embedder(TextTask[Array]):
     task = "embed"
     api = "embeddings"
     Options = EmbedOptions
+    fixed_options = (*TextTask.fixed_options, "pooling")
     output_suffixes = (".npz",)
     conventions = EmbedderConventions()
     tuning = EmbedderTuning()
@@ -118,7 +105,7 @@ class Embedder(TextTask[Array]):
         super().__init__(plan, options, _POOLED_OUTPUT)
         folder = plan.tokenizer_folder()
         _refuse_classifier(folder, self._encoder.output.name)
-        self._options = options
+        self.options = options
         self._poolings = [options.pooling] if isinstance(options.pooling, str) else options.pooling
         self._layers = read_layers(folder)
         self._saved_truncation = sentence_transformers.saved_truncation(folder)
@@ -126,9 +113,11 @@ class Embedder(TextTask[Array]):
             raise SettingError(("options", "prompt_name"), _no_such_prompt(options.prompt_name, options.prompts))
         self._check_dimensions()
 
-    def predict(self, text: str, /, *, prompt_name: str | None = None, dimensions: int | None = None) -> Array:
+    def predict(
+        self, text: str, /, *, prompt_name: str | None = None, dimensions: int | None = None, **options: Any
+    ) -> Array:
         """Return a text's vector, in float32. `prompt_name` and `dimensions` replace the options of those names."""
-        return super().predict(_TextWithSettings(text, prompt_name, dimensions))
+        return super().predict(_TextWithSettings(text, prompt_name, dimensions), **options)
 
     def batch_predict(
         self,
@@ -137,12 +126,14 @@ class Embedder(TextTask[Array]):
         errors: str = "raise",
         prompt_name: str | None = None,
         dimensions: int | None = None,
+        **options: Any,
     ) -> list[Any]:
         """Return each text's vector. With `errors="return"`, a bad text's error stands in its place."""
         if type(self).predict is not Embedder.predict:  # A subclass's `predict` gets each text as it is.
-            return super().batch_predict(items, errors=errors)
+            return super().batch_predict(items, errors=errors, **options)
         texts = (_TextWithSettings(text, prompt_name, dimensions) for text in self._checked(items, errors))
-        return self._collect(self._predict_all(texts), errors)
+        with self.using_options(options):
+            return self._collect(self._predict_all(texts), errors)
 
     def raw_outputs(self, text: str, /) -> list[Array]:
         return [self.predict(text)]
@@ -163,15 +154,15 @@ class Embedder(TextTask[Array]):
     def _encode(self, item: str | _TextWithSettings) -> EncodedItem:
         if not isinstance(item, _TextWithSettings):
             item = _TextWithSettings(item, None, None)
-        dimensions = self._options.dimensions if item.dimensions is None else item.dimensions
+        dimensions = self.options.dimensions if item.dimensions is None else item.dimensions
         if dimensions is not None and (not isinstance(dimensions, int | np.integer) or dimensions < 1):
             raise InputError(f"dimensions must be a whole number from 1 on, got {dimensions!r:.40}")
         prefix = self._prefix(item.prompt_name)
-        first_pooled_token = 0 if self._options.pool_prompt or not prefix else self._prompt_length(prefix)
+        first_pooled_token = 0 if self.options.pool_prompt or not prefix else self._prompt_length(prefix)
         return EncodedItem([self._row(item.text, prefix=prefix)], _VectorSettings(first_pooled_token, dimensions))
 
     def _prefix(self, prompt_name: str | None) -> str:
-        options = self._options
+        options = self.options
         if prompt_name is None:
             return options.prompts.get(options.prompt_name or "", "") if options.prefix is None else options.prefix
         if prompt_name not in options.prompts:
@@ -199,7 +190,7 @@ class Embedder(TextTask[Array]):
         if dimensions is not None and dimensions > len(vector):
             raise InputError(f"the model gives {len(vector)} dimensions, and cannot give {dimensions}")
         vector = vector[:dimensions]
-        if self._options.normalize:
+        if self.options.normalize:
             vector = normalize(vector)
         # sentence-transformers does not normalise again after the cut that a model was saved with.
         return vector if dimensions else vector[: self._saved_truncation]
@@ -211,7 +202,7 @@ class Embedder(TextTask[Array]):
             return
         states = np.ones((1, width) if len(leading_sizes) == 2 else width, np.float32)
         available = len(self._reduce(EncodedItem([], _VectorSettings(0, None)), states))
-        if (self._options.dimensions or 0) > available:
+        if (self.options.dimensions or 0) > available:
             raise SettingError(("options", "dimensions"), f"the model gives only {available}")
 
 

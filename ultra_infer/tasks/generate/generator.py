@@ -132,7 +132,7 @@ class TextGenerator(Task[Any, Generation]):
         config = self._shared.complete_config(config)
         return self._stream(self._shared.prompter.of_inputs(inputs, at_start=True), config)
 
-    def batch_predict(
+    def batch_predict(  # type: ignore[override]  # A call's settings are in `config`.
         self, items: Any, config: GenerationConfig | Sequence[GenerationConfig] | None = None, *, errors: str = "raise"
     ) -> list[Any]:
         """Return the answer that each prompt would get alone. Up to `batch_size` of them share each step.

@@ -23,6 +23,7 @@ _MAX_ASPECT_RATIO = 8
 """A page that is more times as wide as it is high gets padding above and below."""
 
 _MAX_CONTOURS = 1000
+"""The most regions that are looked at, for each `_MAX_DETECTOR_PIXELS` of a map."""
 # A region is no line if its shorter side has fewer pixels: on the map before and after unclipping, and on the page.
 _MIN_CORE_SIDE = 3
 _MIN_UNCLIPPED_SIDE = 5
@@ -89,7 +90,7 @@ def find_lines(
     map_size = (probabilities.shape[1], probabilities.shape[0])
 
     lines = []
-    for contour in contours[:_MAX_CONTOURS]:
+    for contour in contours[: _MAX_CONTOURS * math.ceil(probabilities.size / _MAX_DETECTOR_PIXELS)]:
         core = cv2.minAreaRect(contour)
         _, core_sides, _ = core
         if min(core_sides) < _MIN_CORE_SIDE:

@@ -10,6 +10,8 @@ from PIL import Image
 from ultra_infer.base.errors import ModelError
 from ultra_infer.ir.shapes import ShapeRange
 from ultra_infer.ir.tensor import Array
+from ultra_infer.media.steps import Normalize
+from ultra_infer.media.tiles import cut_into_tiles
 from ultra_infer.runtime.graph_set import GraphSet
 from ultra_infer.tasks.input_ranges import Axis, Between, input_ranges
 from ultra_infer.tasks.ocr import detection, recognition
@@ -20,6 +22,10 @@ _USUAL_LINE_HEIGHT = 48
 _CLASSIFIER_WIDTH = 192
 _MIN_RECOGNISER_WIDTH = 320
 _MAX_RECOGNISER_WIDTH = 4800
+
+_LARGEST_TILE = 1600
+_TILE_OVERLAP_DIVISOR = 8
+_MAX_TILE_ENLARGEMENT = 2
 
 
 @dataclass(frozen=True)
@@ -35,26 +41,25 @@ class _ImageInput:
 class DetectorGraph:
     """Runs `det`, and finds the lines in the map that it gives."""
 
-    def __init__(self, graphs: GraphSet, options: OcrOptions, shapes: Mapping[str, ShapeRange]) -> None:
+    def __init__(self, graphs: GraphSet, normalize: Normalize, shapes: Mapping[str, ShapeRange]) -> None:
         self._graphs = graphs
-        self._options = options
         self._input = _image_input(graphs, DET)
         self._deployed_input = _with_fixed_sizes(self._input, shapes)
 
-        mean = np.array(options.normalize.mean, np.float32)[:, None, None]
-        std = np.array(options.normalize.std, np.float32)[:, None, None]
-        self._gain = np.float32(options.normalize.scale) / std
+        mean = np.array(normalize.mean, np.float32)[:, None, None]
+        std = np.array(normalize.std, np.float32)[:, None, None]
+        self._gain = np.float32(normalize.scale) / std
         self._offset = -mean / std
 
-    def feed(self, page: Array) -> dict[str, Array]:
-        """Return the graph's input for a page of [height, width, BGR]."""
+    def feed(self, page: Array, min_side: int) -> dict[str, Array]:
+        """Return the graph's input for a page of [height, width, BGR], which is enlarged to `min_side`."""
         if self._input.height > 0 and self._input.width > 0:
             fixed_size = (self._input.width, self._input.height)
             scaled = np.asarray(Image.fromarray(page).resize(fixed_size, Image.Resampling.BILINEAR))
         elif self._deployed_input.height > 0 and self._deployed_input.width > 0:
             scaled = cv2.resize(page, (self._deployed_input.width, self._deployed_input.height))
         else:
-            scaled = detection.scale_for_detector(page, self._options.min_side)
+            scaled = detection.scale_for_detector(page, min_side)
 
         pixels = scaled.transpose(2, 0, 1).astype(np.float32, order="C")
         pixels *= self._gain
@@ -69,26 +74,46 @@ class DetectorGraph:
         """
         _expect(self._graphs, DET, [1, 3, None, None])
 
-    def run(self, page: Array) -> list[Array]:
+    def run(self, page: Array, min_side: int) -> list[Array]:
         """Return the graph's outputs for a page."""
-        return self._graphs.run(DET, self.feed(page))
+        return self._graphs.run(DET, self.feed(page, min_side))
 
-    def find_lines(self, page: Array) -> Array:
+    def find_lines(self, page: Array, options: OcrOptions, in_tiles: bool = False) -> Array:
         """Return the corners of a page's lines as [lines, 4, (x, y)], in reading order."""
-        probabilities = self.run(page)[0]
-        if probabilities.ndim != 4 or probabilities.shape[:2] != (1, 1):
-            raise ModelError(f"det must give a map of [1, 1, height, width], got {list(probabilities.shape)}")
-
         lines = detection.find_lines(
-            probabilities[0, 0].astype(np.float32, copy=False),
+            self._map_from_tiles(page, options) if in_tiles else self._map(page, options.min_side),
             page_size=(page.shape[1], page.shape[0]),
-            pixel_threshold=self._options.pixel_threshold,
-            box_threshold=self._options.box_threshold,
-            unclip_ratio=self._options.unclip_ratio,
+            pixel_threshold=options.pixel_threshold,
+            box_threshold=options.box_threshold,
+            unclip_ratio=options.unclip_ratio,
         )
         corners = np.array(lines, np.float32).reshape(-1, 4, 2)
         top_lefts = corners[:, 0]
         return np.asarray(corners[detection.reading_order(top_lefts)])
+
+    def _map(self, page: Array, min_side: int) -> Array:
+        """Return each pixel's probability of being text, in the size that the detector has seen the page in."""
+        probabilities = self.run(page, min_side)[0]
+        if probabilities.ndim != 4 or probabilities.shape[:2] != (1, 1):
+            raise ModelError(f"det must give a map of [1, 1, height, width], got {list(probabilities.shape)}")
+        return np.asarray(probabilities[0, 0], np.float32)
+
+    def _map_from_tiles(self, page: Array, options: OcrOptions) -> Array:
+        """Return one map of the page's full size, made of the tiles' middles. So no line is cut at a tile's edge."""
+        height, width = page.shape[:2]
+        fixed_side = max(self._deployed_input.height, self._deployed_input.width)
+        side = fixed_side if fixed_side > 0 else min(options.max_side, _LARGEST_TILE)
+        min_side = min(options.min_side, _MAX_TILE_ENLARGEMENT * min(height, width, side))
+
+        probabilities = np.empty((height, width), np.float32)
+        with self._graphs.loop(DET):
+            for tile in cut_into_tiles((width, height), side, side // _TILE_OVERLAP_DIVISOR):
+                left, top, right, bottom = tile.box
+                tile_map = cv2.resize(self._map(page[top:bottom, left:right], min_side), (right - left, bottom - top))
+                core_left, core_top, core_right, core_bottom = tile.core
+                core = tile_map[core_top - top : core_bottom - top, core_left - left : core_right - left]
+                probabilities[core_top:core_bottom, core_left:core_right] = core
+        return probabilities
 
 
 class LineGraph:
@@ -111,6 +136,11 @@ class LineGraph:
         if self._role == CLS:
             width = _CLASSIFIER_WIDTH
         _expect(self._graphs, self._role, [Between(1, batch_size, batch_size), 3, self._height, width])
+
+    @property
+    def widest_ratio(self) -> float:
+        """How many times as wide as it is high a line may be. A wider one is squeezed."""
+        return (self._input.width if self._input.width > 0 else _MAX_RECOGNISER_WIDTH) / self._height
 
     def lines_in_a_batch(self, batch_size: int) -> int:
         """Return the model's fixed batch size, or `batch_size` if it has none."""

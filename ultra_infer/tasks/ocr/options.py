@@ -1,10 +1,11 @@
 """What an OCR deployment names: the roles of its graphs, and its options."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import Field
 
+from ultra_infer.media.documents import MAX_DPI, USUAL_DPI
 from ultra_infer.media.image import ChannelOrder
 from ultra_infer.media.steps import Normalize
 from ultra_infer.tasks.image_task import Share
@@ -38,7 +39,11 @@ class OcrOptions(Options):
     min_side: _Side = 736
     """A picture with a shorter side is enlarged to this for the detector."""
     max_side: _Side = 2000
-    """A picture with a longer side is first shrunk to this."""
+    """A picture with a longer side is first shrunk to this, or is read in tiles."""
+    tiles: bool | Literal["auto"] = "auto"
+    """Whether such a picture is read in tiles, at its full size. auto does that where shrinking would lose its text."""
+    dpi: float = Field(USUAL_DPI, ge=1, le=MAX_DPI)
+    """The resolution at which a PDF is rendered."""
     normalize: Normalize = Normalize(mean=(0.5, 0.5, 0.5), std=(0.5, 0.5, 0.5))
     """How the detector's input is normalised. Here the mean and std are in BGR order."""
     font: Path | None = None

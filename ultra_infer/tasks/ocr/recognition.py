@@ -9,6 +9,8 @@ import numpy as np
 from ultra_infer.ir.tensor import Array
 
 _MID_GREY = np.float32(127.5)
+_GAP_DIVISOR = 5
+"""A line's image is about this many times as high as the space between two words is wide."""
 _BLANK = 0
 """The class that CTC gives where there is no new character. The characters are the classes from 1."""
 
@@ -43,3 +45,20 @@ def ctc_decode(probabilities: Array, characters: Sequence[str]) -> tuple[str, fl
     if not text:
         return "", 0.0
     return text, float(probabilities[steps, classes].mean())
+
+
+def split_at_gaps(line: Array, widest_ratio: float) -> list[Array]:
+    """Cut a line into pieces that are at most `widest_ratio` times as wide as high, each at its blankest late place."""
+    height = len(line)
+    widest = max(int(widest_ratio * height), 2)
+    if line.shape[1] <= widest:
+        return [line]
+    contrast = line.std(axis=0).mean(axis=1)
+    gap_width = max(height // _GAP_DIVISOR, 1)
+    contrast = np.convolve(contrast, np.ones(gap_width), "same")
+
+    cuts = [0]
+    while line.shape[1] - cuts[-1] > widest:
+        earliest = cuts[-1] + widest // 2
+        cuts.append(earliest + int(contrast[earliest : cuts[-1] + widest].argmin()))
+    return np.split(line, cuts[1:], axis=1)

@@ -5,7 +5,7 @@ from typing import Any
 
 from PIL import Image
 
-from ultra_infer.media.drawing import outline
+from ultra_infer.media.drawing import beside_its_text
 from ultra_infer.media.image import ImageLike, read_image
 from ultra_infer.tasks.ocr.options import OcrOptions
 
@@ -26,11 +26,10 @@ class Reading:
         return {"boxes": self.boxes, "text": self.text, "rec_scores": self.rec_scores}
 
     def draw(self, image: ImageLike) -> Image.Image:
-        """Return a copy of the image with each line outlined and its text written in."""
-        picture = read_image(image, self._options.channel_order)
+        """Return the image with each line outlined, next to a page of the same size with the text that was read."""
+        picture = read_image(image, self._options.channel_order, dpi=self._options.dpi)
         font = str(self._options.font) if self._options.font else None
-        colour_ids = range(len(self.text))
-        return outline(picture, self.boxes, self.text, colour_ids, font, inside=True)
+        return beside_its_text(picture, self.boxes, self.text, font)
 
     def __str__(self) -> str:
         return "\n".join(self.text)

@@ -6,13 +6,14 @@ from collections.abc import Generator, Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
+import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from ultra_infer.base.cache import Cache
 from ultra_infer.base.errors import UnsupportedError
 from ultra_infer.base.settings import SettingError
 from ultra_infer.ir.tensor import Array
-from ultra_infer.media.image import ImageLike
+from ultra_infer.media.image import ImageLike, read_image
 from ultra_infer.runtime.graph_set import GraphSet
 from ultra_infer.sources import paddlex
 from ultra_infer.sources.folder import ModelFolder
@@ -72,13 +73,15 @@ class OcrTask(Task[ImageLike, Reading]):
     task = "ocr"
     takes = "image"
     Options = OcrOptions
+    fixed_options = ("normalize", "font")
     deployment_keys = ("options", "labels")
     output_suffixes = PICTURE_SUFFIXES
     conventions = OcrConventions()
     tuning = OcrTuning()
 
-    def __init__(self, graphs: GraphSet, reader: "PageReader", batch_size: int) -> None:
+    def __init__(self, graphs: GraphSet, reader: "PageReader", options: OcrOptions, batch_size: int) -> None:
         super().__init__(graphs, batch_size)
+        self.options = options
         self._reader = reader
 
     @classmethod
@@ -95,19 +98,19 @@ class OcrTask(Task[ImageLike, Reading]):
 
         shapes_by_role = {role: plan.shapes_of(role) for role in (DET, CLS, REC)}
         reader = PageReader(plan.graphs, characters, options, shapes_by_role)
-        task = cls(plan.graphs, reader, plan.batch_size or _DEFAULT_LINES_IN_A_BATCH)
+        task = cls(plan.graphs, reader, options, plan.batch_size or _DEFAULT_LINES_IN_A_BATCH)
         task.load()
         return task
 
     def load(self) -> None:
         """Load the graphs. `backend: fastest` times the backends on the example."""
         self._reader.expect_shapes(self.batch_size)
-        page = self._reader.make_page(self.example())
-        self._graphs.load(self._reader.trial_inputs(page, self.batch_size))
+        self._graphs.load(self._reader.trial_inputs(self._read_pixels(self.example()), self.options, self.batch_size))
 
-    def predict(self, image: ImageLike, /) -> Reading:
-        """Return the lines of text in an image."""
-        return self._reader.read(self._reader.make_page(image), self.batch_size)
+    def predict(self, image: ImageLike, /, **options: Any) -> Reading:
+        """Return the lines of text in an image. Keywords replace the deployment's options for this call."""
+        with self.using_options(options):
+            return self._reader.read(self._read_pixels(image), self.options, self.batch_size)
 
     def example(self) -> ImageLike:
         """Return a picture with text in it, so that every graph has something to run on."""
@@ -118,21 +121,26 @@ class OcrTask(Task[ImageLike, Reading]):
 
     def raw_outputs(self, image: ImageLike, /) -> list[Array]:
         """Return only the detector's outputs. The other graphs' inputs depend on them, and so differ by backend."""
-        return self._reader.detector_outputs(self._reader.make_page(image))
+        return self._reader.detector_outputs(self._read_pixels(image), self.options)
 
     def graph_inputs(self, image: ImageLike, /) -> dict[str, Mapping[str, Any]]:
         return self._inputs_during(lambda: self.predict(image))
 
     def _predict_all(self, items: Iterable[ImageLike]) -> Generator[Reading | Exception]:
         """Read one page at a time, while another thread decodes the next."""
-        for page in read_ahead(self._reader.make_page, items, ahead=1):
+        for page in read_ahead(self._read_pixels, items, ahead=1):
             if isinstance(page, Exception):
                 yield page
                 continue
             try:
-                yield self._reader.read(page, self.batch_size)
+                yield self._reader.read(page, self.options, self.batch_size)
             except ItemError as error:
                 yield error
+
+    def _read_pixels(self, image: ImageLike) -> Array:
+        """Decode an image, and return it as [height, width, BGR]."""
+        picture = read_image(image, self.options.channel_order, dpi=self.options.dpi)
+        return np.frombuffer(picture.tobytes("raw", "BGR"), np.uint8).reshape(picture.height, picture.width, 3)
 
 
 def _check_font(path: Path) -> None:

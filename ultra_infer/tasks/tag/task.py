@@ -85,13 +85,14 @@ class Tagger(TextTask[TaggedText]):
 
     task = "tag"
     Options = TagOptions
+    fixed_options = (*TextTask.fixed_options, "overlap")
     deployment_keys = ("options", "labels")
     conventions = TaggerConventions()
     tuning = TaggerTuning()
 
     def __init__(self, plan: Plan, options: TagOptions) -> None:
         super().__init__(plan, options)
-        self._options = options
+        self.options = options
         self._tokenizer = self._vocabulary.truncating(None, options.lower_case)
         self._labels = Labels(find_labels(plan))
         shape = self._encoder.output.shape
@@ -134,8 +135,8 @@ class Tagger(TextTask[TaggedText]):
         scores = exponentials / exponentials.sum(axis=1, keepdims=True)
 
         labels = self._labels.names_of(range(scores.shape[1]))
-        entities = find_entities(windowed.text, windowed.tokens, scores, labels, self._options.aggregation)
-        return TaggedText([entity for entity in entities if entity.score >= self._options.threshold])
+        entities = find_entities(windowed.text, windowed.tokens, scores, labels, self.options.aggregation)
+        return TaggedText([entity for entity in entities if entity.score >= self.options.threshold])
 
     def _join_windows(self, windowed: _WindowedText, outputs: list[Array]) -> Array:
         """Return the logits of each token of the text. Two windows share their overlap half and half."""

@@ -84,6 +84,7 @@ class Transcriber(Task[Any, Transcript]):
     takes = "audio"
     api = "transcription"
     Options = TranscribeOptions
+    request_text_options = ("language", "prompt")
     output_suffixes = (".txt", ".json", ".srt", ".vtt")
     conventions = SpeechConventions()
     tuning = TranscriptionTuning()
@@ -94,7 +95,7 @@ class Transcriber(Task[Any, Transcript]):
         super().__init__(plan.graphs, plan.batch_size or _DEFAULT_RECORDINGS_AT_ONCE)
         self._model = _open_model(plan, self.batch_size)
         try:
-            self._options = self._checked_options(plan.parse_options(TranscribeOptions))
+            self.options = self._checked_options(plan.parse_options(TranscribeOptions))
         except InputError as error:
             raise SettingError(("options",), str(error)) from None
 
@@ -174,10 +175,8 @@ class Transcriber(Task[Any, Transcript]):
 
     def _options_with(self, changes: Mapping[str, Any]) -> TranscribeOptions:
         given = {name: value for name, value in changes.items() if value is not None}
-        if not given:
-            return self._options
         try:
-            return self._checked_options(parse_settings(TranscribeOptions, dict(self._options) | given))
+            return self._checked_options(parse_settings(TranscribeOptions, dict(self.options) | given))
         except SettingError as error:
             raise InputError(str(error)) from None
 
@@ -197,8 +196,8 @@ class Transcriber(Task[Any, Transcript]):
     def _first_tokens(self) -> list[int]:
         """Return the tokens that begin a window's text, in the model's first language unless the options name one."""
         vocabulary = self._model.vocabulary
-        language = self._options.language or min(vocabulary.languages, key=vocabulary.languages.__getitem__, default="")
-        return vocabulary.task_tokens(language, self._options.translate, self._options.timestamps)
+        language = self.options.language or min(vocabulary.languages, key=vocabulary.languages.__getitem__, default="")
+        return vocabulary.task_tokens(language, self.options.translate, self.options.timestamps)
 
     def _transcribe_concurrently(self, items: Sequence[Item]) -> Generator[Transcript | Exception]:
         """Yield each recording's words or error, in order. Each runs in a thread, so that their steps are batched."""

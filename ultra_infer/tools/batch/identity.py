@@ -10,7 +10,7 @@ from ultra_infer.base.cache import Cache
 from ultra_infer.contract.option import RuntimeOption
 from ultra_infer.deploy.deployment import Deployment
 from ultra_infer.deploy.task_settings import read_labels
-from ultra_infer.models import exporter
+from ultra_infer.models import conversion, exporter
 from ultra_infer.sources import diffusers, huggingface, image_processor, paddlex
 from ultra_infer.sources.locating import model_files
 from ultra_infer.tasks.conventions import MAIN
@@ -60,7 +60,7 @@ def model_as_onnx_file(deployment: Deployment) -> dict[str, Any] | None:
     the cache. Both give the answers of the graph that is built.
     """
     folder = deployment.folder
-    if folder is None or deployment.rebuildable_roles != (MAIN,):
+    if folder is None or list(deployment.graphs) != [MAIN] or not conversion.has_family(folder):
         return None
     if not model_files(folder):
         folder = exporter.find_export(folder, deployment.task.name, Cache()) or folder

@@ -1,7 +1,7 @@
 """One run of a batch job: check everything, and then run the rows that are not done."""
 
 import itertools
-from collections.abc import Generator, Iterable
+from collections.abc import Generator, Iterable, Mapping
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +16,7 @@ from ultra_infer.tasks.items import is_file
 from ultra_infer.tools.batch.identity import job_identity, model_as_onnx_file
 from ultra_infer.tools.batch.ledger import Ledger
 from ultra_infer.tools.batch.on_ray import run_on_ray
+from ultra_infer.tools.batch.other_formats import check_formats, write_formats
 from ultra_infer.tools.batch.rows import Row, base_folder, read_rows
 from ultra_infer.tools.batch.worker import BatchWorker, Outcome
 
@@ -33,14 +34,23 @@ class Summary:
 
 
 def run_job(
-    description: Description, inputs: Path, output: Path, ray: str | None = None, workers: int | None = None
+    description: Description,
+    inputs: Path,
+    output: Path,
+    ray: str | None = None,
+    workers: int | None = None,
+    also: Mapping[str, Path] | None = None,
 ) -> Summary:
-    """Add a line to `output` for each input that it lacks. `ray` is a cluster's address, or 'local'."""
+    """Add a line to `output` for each input that it lacks. `ray` is a cluster's address, or 'local'.
+
+    `also` says where all the results are then written in other formats, by their names.
+    """
     if output.is_dir() or output.resolve() == inputs.resolve():
         raise ConfigError(f"--output must be a file of its own, such as results.jsonl; got {output}")
     inputs.stat()  # This reports a missing input before a model is fetched.
 
     deployment = resolve(description)
+    check_formats(also or {}, deployment.task, inputs, output)
     base = base_folder(inputs)
     files_folder = f"{output.name}.files"
 
@@ -62,6 +72,7 @@ def run_job(
                 outcomes = run_on_ray(description, base, files_folder, rows, remaining, ray, workers)
             with closing(outcomes):
                 _record(outcomes, ledger, output.parent, remaining)
+        write_formats(also or {}, deployment.task, base, output)
         return Summary(ledger.total, ledger.resumed, ledger.failed)
 
 

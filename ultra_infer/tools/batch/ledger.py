@@ -114,9 +114,9 @@ class Ledger:
     def pending(self, sort_by_key: bool) -> Iterator[Row]:
         """Yield the rows that are not done, in the order of their keys or else in the order that they were planned.
 
-        A folder is listed in no fixed order, so its rows are sorted by key.
+        A folder is listed in no fixed order, so its rows are sorted by key. The pages of one file keep their order.
         """
-        order = "key" if sort_by_key else "rowid"
+        order = "substr(key, 1, instr(key || '#page=', '#page=')), rowid" if sort_by_key else "rowid"
         for key, fields in self._index.execute(f"SELECT key, input FROM rows WHERE NOT done ORDER BY {order}"):
             yield Row(json.loads(key), json.loads(fields))
 

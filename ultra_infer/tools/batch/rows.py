@@ -43,7 +43,15 @@ def is_rows_file_name(name: str, reader: ItemReader) -> bool:
 
 
 def read_rows(inputs: Path, task: TaskType) -> Iterator[Row]:
-    """Yield the rows of a file, or a row for each of the task's files in a folder."""
+    """Yield the rows of a file, or a row for each of the task's files in a folder. A document gives one a page."""
+    reader = task.cls.item_reader()
+    base = base_folder(inputs)
+    for row in _rows_as_given(inputs, task):
+        for key_ending, fields in reader.split_row(row.fields, base).items():
+            yield Row(row.key + key_ending, fields)
+
+
+def _rows_as_given(inputs: Path, task: TaskType) -> Iterator[Row]:
     if inputs.is_dir():
         yield from _folder_rows(inputs, task)
         return
@@ -124,6 +132,8 @@ def _parse_row(cells: Cells, number: int, task: TaskType) -> Row:
     key = fields.pop("key", None)
     if key is None and "file" in reader.file_columns and not fields.keys() & set(reader.text_columns):
         key = fields.get("file")
+        if key is not None and "page" in fields:
+            key = f"{key}#page={fields['page']}"
     if key is None:
         key = number
     if type(key) not in (str, int):
