@@ -29,6 +29,10 @@ def is_inside(module, home):
     return f"{module}.".startswith(f"{home}.")
 
 
+def is_in_a_family(module):
+    return any(is_inside(module, home) for home in FAMILIES.values())
+
+
 def names_spelt(tree, names):
     """Each of these names that code has as a whole string: to compare with, to match, or as a table's key."""
     texts = (node.value for node in ast.walk(tree) if isinstance(node, ast.Constant) and isinstance(node.value, str))
@@ -56,6 +60,8 @@ def test_only_a_task_spells_its_name():
     allowed = {
         # These are Ultralytics' own words, in its metadata.
         *(("ultra_infer.sources.ultralytics", name) for name in ("classify", "detect", "segment")),
+        ("ultra_infer.media.documents", "ocr"),  # This is the name of an extra.
+        ("ultra_infer.tasks.detect.formats", "ocr"),  # So is this.
         ("ultra_infer.serving.openai_api.audio", "segment"),  # This is OpenAI's word, for a stretch of speech.
         ("ultra_infer.serving.fields", "tag"),  # This is pydantic's word, for the member of a union.
         ("ultra_infer.conformance.families", "tensor"),  # It loads a graph as a user would, and branches on nothing.
@@ -64,7 +70,7 @@ def test_only_a_task_spells_its_name():
         (module, name)
         for module, tree in MODULES.items()
         for name in names_spelt(tree, TASKS)
-        if not is_inside(module, TASKS[name]) and not any(is_inside(module, home) for home in FAMILIES.values())
+        if not is_inside(module, TASKS[name]) and not is_in_a_family(module)
     }
     assert found <= allowed
 
@@ -98,8 +104,7 @@ def test_no_shared_code_imports_a_task_or_a_family():
     for module, tree in MODULES.items():
         for imported in modules_imported(tree):
             of_a_task = any(is_inside(imported, home) and not is_inside(module, home) for home in TASKS.values())
-            of_a_family = any(is_inside(imported, home) for home in FAMILIES.values())
-            if of_a_task or (of_a_family and module not in FAMILIES.values()):
+            if of_a_task or (is_in_a_family(imported) and not is_in_a_family(module)):
                 found.add((module, imported))
     assert found == allowed
 
@@ -108,7 +113,7 @@ def test_a_class_name_has_one_meaning():
     """Model families are exempt: each has its own Attention and Block, as its paper does."""
     places = defaultdict(list)
     for module, tree in MODULES.items():
-        for node in tree.body if module not in FAMILIES.values() else ():
+        for node in tree.body if not is_in_a_family(module) else ():
             if isinstance(node, ast.ClassDef) and not node.name.startswith("_"):
                 places[node.name].append(module)
     assert {name: modules for name, modules in places.items() if len(modules) > 1} == {}

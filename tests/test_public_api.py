@@ -14,7 +14,7 @@ NAMES = {
         GraphSet HostBuffer InferenceError InputError ModelError ModelFormat Probe Runtime RuntimeOption ShapeRange
         State StateSpec StateTensor Task TensorInfo UltraInferError UnsupportedError is_built_with_om
         is_built_with_openvino is_built_with_ort is_built_with_trt load GenerationConfig Sampler
-        ModelTask Options Pipeline Provider SlotConstants""",
+        ModelTask Options Pipeline Provider SlotConstants frames""",
     graph: """GraphBuilder Node Replacement WeightFile cached_attention computing_in convert_floats
         pruned integer_projection quantised_projection expand float_precision SATURATION lacks_vnni
         inline_functions is_external is_quantised lower_opset nodes_of pack replace_nodes replacing subgraphs unpack""",
@@ -22,7 +22,7 @@ NAMES = {
         Activation AttentionCache Conv2d ConvBatchNorm DecoderInputs Embedding FusedProjection LayerNorm Linear MLP
         HeadNorm Projection RMSNorm RopeParameters Rotary TokenEmbedding activate attend
         CrossAttention ENCODER ENCODER_PRECISIONS RelativePositionBias TextInputs UncachedAttention self_attention
-        CONTEXT_KEY DECODER DECODER_OPSET FIRST_LOGIT IMAGE_ROWS VISION WEIGHT_PRECISIONS""",
+        cells_of feature_map_of CONTEXT_KEY DECODER DECODER_OPSET FIRST_LOGIT IMAGE_ROWS VISION WEIGHT_PRECISIONS""",
     tasks: "Benchmark Body Conventions Item ItemReader Measurement Metric ModelSettings Plan Switch Tuning",
     conformance: "Result contract_tests family_tests run_contract run_operators run_random",
     debug: "Diff Divergence Layer Trace TracedTensor diff diff_traces trace",

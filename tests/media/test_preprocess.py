@@ -2,12 +2,15 @@ import cv2
 import numpy as np
 import pytest
 import yaml
+from hypothesis import example, given
+from hypothesis import strategies as st
+from PIL import Image
 
 import support
 import ultra_infer as ui
 from ultra_infer.deploy.description import describe
 from ultra_infer.media.preprocess import Preprocessor
-from ultra_infer.media.resampling import resample
+from ultra_infer.media.resampling import resample, resize_bilinear
 from ultra_infer.media.steps import Step
 from ultra_infer.sources.paddlex import InferenceConfig
 
@@ -75,3 +78,13 @@ def test_a_large_jpeg_is_decoded_smaller_with_nearly_the_same_scores(tmp_path):
     with ui.load(support.RESNET) as quick, ui.load(support.RESNET, options={"reduce_jpeg": False}) as exact:
         ours, whole = quick.predict(path), exact.predict(path)
     assert ours.labels[0] == whole.labels[0] and 0 < abs(ours.scores[0] - whole.scores[0]) < 0.05
+
+
+@given(st.tuples(st.integers(1, 90), st.integers(1, 90)), st.tuples(st.integers(1, 200), st.integers(1, 200)))
+@example((90, 60), (30, 20))
+@example((90, 60), (45, 30))
+def test_a_bilinear_resize_has_each_byte_of_opencvs(size, new_size):
+    import cv2
+
+    pixels = np.random.default_rng(0).integers(0, 256, (size[1], size[0], 3), np.uint8)
+    np.testing.assert_array_equal(resize_bilinear(Image.fromarray(pixels), *new_size), cv2.resize(pixels, new_size))

@@ -73,9 +73,9 @@ def test_labels_that_fit_no_layout_are_refused(tmp_path):
 
 def test_a_pose_model_is_not_read_as_boxes(tmp_path):
     path = red_finder(tmp_path / "m.onnx", "yolov8", NAMES | {"task": "pose"})
-    assert ui.load(path).task == "tensor"
-    with pytest.raises(ui.UnsupportedError, match="pose"):
-        ui.load(path, task="detect")
+    assert ui.load(path, task="tensor").task == "tensor"
+    with pytest.raises(ui.UnsupportedError, match="pose model's metadata has no kpt_shape"):
+        ui.load(path)
 
 
 def test_a_batch_runs_as_one_while_the_next_is_decoded(tmp_path):

@@ -3,10 +3,12 @@ import logging
 import numpy as np
 import onnx
 import pytest
+from PIL import Image, ImageDraw, ImageFont
 
 import support
 import ultra_infer as ui
 from support.pictures import LINES, ocr_graphs, rendered
+from support.videos import drawn_pdf
 
 pytestmark = pytest.mark.live
 
@@ -71,3 +73,56 @@ def test_the_characters_can_come_from_a_file_as_windows_saves_it(tmp_path):
         reader(graphs=graphs)
     with pytest.raises(ui.ConfigError, match="there are 2 characters"):
         reader(labels=["a", "b"])
+
+
+def screenshot(size, type_size=16):
+    """Return a picture that is filled with small numbered lines, and those."""
+    picture = Image.new("RGB", size, "white")
+    lines = [
+        f"Order {number} leaves Harbour Road at {number % 12 + 1} today" for number in range((size[1] - 40) // 150)
+    ]
+    for number, line in enumerate(lines):
+        left = 20 + number * 97 % (size[0] - 400)
+        ImageDraw.Draw(picture).text((left, 30 + 150 * number), line, "black", ImageFont.load_default(type_size))
+    return picture, lines
+
+
+def without_spaces(lines):
+    return ["".join(line.split()) for line in lines]
+
+
+@pytest.mark.parametrize("size", [(720, 9000), (1900, 4000)])
+def test_a_long_screenshot_is_read_at_its_full_size(ours, size):
+    picture, lines = screenshot(size)
+    result = ours[1].predict(picture)
+    assert without_spaces(result.text) == without_spaces(lines)
+    assert [box[0][1] for box in result.boxes] == pytest.approx([30 + 150 * n for n in range(len(lines))], abs=8)
+
+
+def test_a_poster_keeps_its_headline_and_its_small_print(ours):
+    poster = Image.new("RGB", (3000, 1500), "white")
+    ImageDraw.Draw(poster).text((100, 50), "SALE", "black", ImageFont.load_default(900))
+    ImageDraw.Draw(poster).text((1400, 1400), LINES[0], "black", ImageFont.load_default(16))
+    assert without_spaces(ours[1].predict(poster, max_side=1000).text) == without_spaces(["SALE", LINES[0]])
+
+
+def test_a_line_that_is_longer_than_a_tile_is_one_line(ours):
+    line = " ".join(f"stop {number} is Harbour Road" for number in range(20))
+    (text,) = ours[1].predict(rendered([line], (5200, 200), type_size=20)).text
+    assert without_spaces([text]) == without_spaces([line])
+
+
+def test_the_drawing_leaves_the_picture_readable_and_has_the_text_beside_it(ours):
+    picture = rendered(size=(700, 400))
+    drawn = ours[0].predict(picture).draw(picture)
+    is_ink = np.asarray(picture.convert("L")) < 64
+    assert np.mean(np.asarray(drawn)[:, :700][is_ink] == np.asarray(picture)[is_ink]) > 0.99
+    assert without_spaces(ours[0].predict(drawn.crop((700, 0, 1400, 400))).text) == without_spaces(LINES)
+
+
+def test_a_pdf_is_read_page_by_page(ours):
+    pdf = drawn_pdf([f"BT /F 10 Tf 20 100 Td ({line}) Tj ET" for line in LINES[:2]], size=(300, 200))
+    pages = [
+        (page.info["page"], *without_spaces(result.text)) for page, result in ours[0].predict_frames(ui.frames(pdf))
+    ]
+    assert pages == list(enumerate(without_spaces(LINES[:2]), 1))

@@ -61,6 +61,8 @@ def export(tmp_path_factory):
 
 def theirs(path, photo, **arguments):
     model = yolos.import_ultralytics().YOLO(path)
+    if "dynamic" in str(path):  # It would take 640, whatever size the model was exported for.
+        arguments["imgsz"] = 160
     return model.predict([str(photo)] * (2 if "static-batch" in str(path) else 1), retina_masks=True, **arguments)[0]
 
 

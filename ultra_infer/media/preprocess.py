@@ -214,6 +214,8 @@ def _resize(image: Image.Image, size: Size, resize: Resize, following: Transform
 
     if width * height > MAX_PIXELS:
         raise InputError(f"resizing {image.width} by {image.height} gives more than {MAX_PIXELS:,} pixels")
+    if resize.library == "opencv" and resize.interpolation == "bilinear" and size != image.size:
+        return resampling.resize_bilinear(image, width, height)
     if resize.library == "opencv" and resize.interpolation in resampling.METHODS and size != image.size:
         return Image.fromarray(resampling.resample(np.asarray(image), width, height, resize.interpolation))
     return image.resize(size, method)

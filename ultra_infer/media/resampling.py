@@ -6,11 +6,16 @@ Each axis is resized separately. A target pixel is a weighted sum of a few sourc
 """
 
 import numpy as np
+from PIL import Image
 
 from ultra_infer.ir.tensor import Array
 
 METHODS = ("nearest", "bilinear", "bicubic")
 _CHANNELS = 3
+_BYTES_IN_A_PIXEL = 4
+_WEIGHT_OF_ONE = 2**11
+_PIXELS_IN_A_BAND = 2**14
+"""The rows are resized a few at a time, so that the intermediate values stay in the CPU's cache."""
 
 
 def taps(source: int, target: int, method: str) -> tuple[Array, Array]:
@@ -51,6 +56,55 @@ def resample(pixels: Array, width: int, height: int, method: str) -> Array:
 
     rounded: Array = (resized + 0.5).clip(0, 255).astype(np.uint8)
     return rounded.reshape(height, width, _CHANNELS)
+
+
+def resize_bilinear(image: Image.Image, width: int, height: int) -> Image.Image:
+    """Resize an RGB image in OpenCV's fixed-point arithmetic, so that each byte is the one that OpenCV gives."""
+    columns, column_weights = _fixed_point_taps(image.width, width, is_across=True)
+    rows, row_weights = _fixed_point_taps(image.height, height, is_across=False)
+    # Pillow keeps four bytes for a pixel. Taken as one number, they are gathered in a third of the steps.
+    pixels = np.frombuffer(image.tobytes("raw", "RGBX"), np.uint32).reshape(image.height, image.width)
+
+    if (
+        not column_weights[1].any() and not row_weights[1].any()
+    ):  # As from 1920 to 640, each pixel is one of the source.
+        resized = pixels.take(rows[0], 0).take(columns[0], 1)
+    else:
+        resized = np.empty((height, width), np.uint32)
+        byte_weights = column_weights.repeat(_BYTES_IN_A_PIXEL, 1)
+        band_height = max(_PIXELS_IN_A_BAND // width, 1)
+        for top in range(0, height, band_height):
+            band = slice(top, top + band_height)
+            resized[band].view(np.uint8)[:] = _blend(pixels, rows[:, band], row_weights[:, band], columns, byte_weights)
+    return Image.frombytes("RGB", (width, height), resized.data, "raw", "RGBX")
+
+
+def _fixed_point_taps(source: int, target: int, is_across: bool) -> tuple[Array, Array]:
+    """Return bilinear taps whose weights are whole numbers. OpenCV treats the ends of the two axes differently."""
+    centres = ((np.arange(target) + 0.5) * (1 / (target / source)) - 0.5).astype(np.float32)
+    if is_across:
+        centres = centres.clip(0, source - 1)
+    before = np.floor(centres)
+    share_of_after = centres - before
+    indexes = np.stack([before, before + 1]).clip(0, source - 1).astype(np.intp)
+    return indexes, np.rint(np.stack([1 - share_of_after, share_of_after]) * _WEIGHT_OF_ONE).astype(np.int32)
+
+
+def _blend(pixels: Array, rows: Array, row_weights: Array, columns: Array, byte_weights: Array) -> Array:
+    """Return the bytes of some target rows. Of the 22 bits that the weights add, 4, 16 and 2 are dropped in turn."""
+    needed_rows, places = np.unique(rows, return_inverse=True)
+    source_rows = pixels.take(needed_rows, 0)
+    across = source_rows.take(columns[0], 1).view(np.uint8) * byte_weights[0]
+    across += source_rows.take(columns[1], 1).view(np.uint8) * byte_weights[1]
+    across >>= 4
+
+    both = across.take(places.reshape(rows.shape), 0)
+    both *= row_weights[:, :, None]
+    both >>= 16
+    total: Array = both[0] + both[1]
+    total += 2
+    total >>= 2
+    return total
 
 
 def _cubic_weights(distances: Array) -> Array:

@@ -11,7 +11,7 @@ MAX_TILES = 1024
 
 
 @dataclass(frozen=True)
-class Tile:
+class TileBox:
     """A part of a picture. Each box is (left, top, right, bottom), in the picture's pixels."""
 
     box: Box
@@ -19,14 +19,14 @@ class Tile:
     """The part of the box that is nearer to this tile's middle than to any other's. The cores cover the picture."""
 
 
-def cut_into_tiles(size: tuple[int, int], side: int, overlap: int) -> list[Tile]:
+def cut_into_tiles(size: tuple[int, int], side: int, overlap: int) -> list[TileBox]:
     """Return evenly spaced tiles for a picture of (width, height), row by row. Neighbours share `overlap` or more."""
     columns, rows = (_spans(length, side, overlap) for length in size)
     if len(columns) * len(rows) > MAX_TILES:
         count = f"{len(columns) * len(rows):,} tiles of {side}"
         raise InputError(f"a picture of {size[0]} by {size[1]} has {count}, and the limit is {MAX_TILES:,}")
     return [
-        Tile((left, top, right, bottom), (core_left, core_top, core_right, core_bottom))
+        TileBox((left, top, right, bottom), (core_left, core_top, core_right, core_bottom))
         for top, bottom, core_top, core_bottom in rows
         for left, right, core_left, core_right in columns
     ]

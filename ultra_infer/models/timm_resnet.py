@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
-import pydantic
 from pydantic import PositiveInt
 
 from ultra_infer import nn
@@ -46,13 +45,23 @@ VARIANTS = {
 }
 
 
+class ModelArguments(nn.Config):
+    """The arguments that the model was made with. Any further one would make it another model than its name says."""
+
+    num_classes: PositiveInt | None = None
+    in_chans: PositiveInt | None = None
+    global_pool: Literal["avg"] = "avg"
+    drop_rate: float | None = None
+    drop_path_rate: float | None = None
+
+
 class Config(nn.Config):
-    """The config.json of a timm classifier. One with `model_args` is another model than its name says."""
+    """The config.json of a timm classifier."""
 
     architecture: str
     num_classes: PositiveInt
     global_pool: Literal["avg"] = "avg"
-    model_args: Mapping[str, Any] = pydantic.Field({}, max_length=0)
+    model_args: ModelArguments = ModelArguments()
     pretrained_cfg: Mapping[str, Any]
     # The graph does not depend on these.
     num_features: Any = None
@@ -152,7 +161,7 @@ class Backbone:
 def build(checkpoint: nn.Checkpoint) -> None:
     """Write an image classifier, which averages the backbone's features over the picture."""
     config = checkpoint.parse(Config)
-    channels = config.pretrained_cfg.get("input_size", [3])[0]
+    channels = config.model_args.in_chans or config.pretrained_cfg.get("input_size", [3])[0]
     checkpoint.ignore("num_batches_tracked")
     with checkpoint.graph() as root:
         backbone = Backbone(root, VARIANTS[config.architecture], channels)

@@ -61,6 +61,9 @@ def _export_image_model(recipe: ImageModel, checkpoint: Path, output: Path) -> N
     import transformers
 
     config = json.loads((checkpoint / CONFIG_FILE).read_bytes())
+    if timm.is_checkpoint(config) and not config.get("architectures"):
+        _export_timm_classifier(checkpoint, timm.input_size(config), output)
+        return
     model = _load_model(transformers, recipe.auto_class or config["architectures"][0], checkpoint)
     channels = getattr(model.config, "num_channels", 3)
     size = _processed_image_size(checkpoint) or getattr(model.config, "image_size", _USUAL_IMAGE_SIDE)
@@ -79,6 +82,15 @@ def _export_image_model(recipe: ImageModel, checkpoint: Path, output: Path) -> N
         return [result[name] for name in names]
 
     _export_graph(model, forward, examples, names, output)
+
+
+def _export_timm_classifier(checkpoint: Path, input_size: tuple[int, int, int], output: Path) -> None:
+    import torch
+    from timm import create_model
+
+    model = create_model(f"local-dir:{checkpoint}", pretrained=True, exportable=True)
+    examples = [{"pixel_values": torch.randn(batch_size, *input_size)} for batch_size in _BATCH_SIZES]
+    _export_graph(model, lambda pixel_values: [model(pixel_values)], examples, ["logits"], output)
 
 
 def _processed_image_size(checkpoint: Path) -> Any:

@@ -69,6 +69,8 @@ def labels_of(config: Mapping[str, Any]) -> list[str] | None:
 
 def _pretrained_config(config: Mapping[str, Any]) -> _PretrainedConfig:
     stated = {key: value for key, value in config["pretrained_cfg"].items() if value is not None}
+    if channels := (config.get("model_args") or {}).get("in_chans"):
+        stated["input_size"] = [channels, *stated.get("input_size", (3, 224, 224))[1:]]
     try:
         return _PretrainedConfig.model_validate(stated)
     except pydantic.ValidationError as error:
