@@ -29,7 +29,7 @@ lint: .venv-dev/installed
 	.venv-dev/bin/mypy
 	.venv-dev/bin/lint-imports
 
-bench: .venv-live/text-and-speech-peers .venv-peers/llama .venv-llama-server/bin/llama-server .venv-peers/llama-server
+bench: .venv-live/text-and-speech-peers .venv-vision/installed .venv-peers/llama .venv-llama-server/bin/llama-server .venv-peers/llama-server
 	.venv-live/bin/python benchmarks/all.py $(ONLY)
 
 matrix: .venv-dev/installed

@@ -2,6 +2,7 @@
 
 import datetime
 import importlib
+import importlib.util
 import json
 import subprocess
 import sys
@@ -19,6 +20,7 @@ NAMES = (
     "chats",
     "vision_language",
     "classify",
+    "detect",
     "ocr",
     "text",
     "speech",
@@ -31,6 +33,9 @@ NAMES = (
     "verifying",
 )
 _OURS = ("onnxruntime", "openvino", "pillow", "rapidocr", "torch", "transformers")
+_DETECT_PACKAGES = ("av", "onnxruntime", "openvino", "pillow", "ultralytics-opencv-headless")
+_VISION_PYTHON = Path(__file__).parents[1] / ".venv-vision" / "bin" / "python"
+"""Ultralytics needs another torch than the other peers, so `detect` runs in the environment of its tests."""
 _PEERS_OF = {"text": ("fastembed", "sentence-transformers"), "speech": ("ctranslate2", "faster-whisper")}
 _PEERS = ("onnxruntime-genai", "openvino-genai", "llama-cpp-python")
 
@@ -48,11 +53,14 @@ def cpu():
 
 def main(names):
     for name in names:
+        if name == "detect" and not importlib.util.find_spec("ultralytics"):
+            subprocess.run([_VISION_PYTHON, __file__, name], check=True)
+            continue
         harness.ROWS.clear()
         importlib.import_module(name).main()
         if not harness.ROWS:  # This machine lacks the device, so the stored figures stay.
             continue
-        packages = (*_OURS, *_PEERS_OF.get(name, ()))
+        packages = _DETECT_PACKAGES if name == "detect" else (*_OURS, *_PEERS_OF.get(name, ()))
         versions = {one: version(one) for one in packages} | (peer_versions() if name == "generate" else {})
         run = {"date": str(datetime.date.today()), "cpu": cpu(), "threads": harness.THREADS, "versions": versions}
         results = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
+import support
 import ultra_infer as ui
 from ultra_infer.conformance import family_tests
 from ultra_infer.models import qwen3
@@ -263,6 +264,7 @@ test_segformer = live_tests("SegformerForSemanticSegmentation", {"odd-sides": SE
 test_rt_detr = live_tests(
     "RTDetrForObjectDetection", {"bottleneck": RT_DETR, "basic": BASIC_RT_DETR}, inputs=pixels(64, 96)
 )
+test_rt_detr = pytest.mark.filterwarnings(support.TIES_ON_OPENVINO)(test_rt_detr)
 TIMM = {name for name in installed_families().architectures() if name.startswith("timm/")}
 COVERED |= TIMM  # test_vision_families.py has these, against timm.
 test_bart = live_tests(

@@ -112,6 +112,7 @@ def test_segformer_gives_the_map_of_transformers(photo, tmp_path):
     assert len(np.unique(expected)) > 1
 
 
+@pytest.mark.filterwarnings(support.TIES_ON_OPENVINO)
 def test_rt_detr_gives_the_objects_of_transformers(photo, tmp_path, engine):
     import transformers
 

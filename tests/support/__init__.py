@@ -18,6 +18,8 @@ GRANITE = "ibm-granite/granite-4.0-350m"
 SMOLLM, SMOLVLM = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolVLM-256M-Instruct"
 RERANKER, TAGGER = "cross-encoder/ms-marco-MiniLM-L6-v2", "dslim/bert-base-NER"
 SENTIMENT, FLAN = "distilbert/distilbert-base-uncased-finetuned-sst-2-english", "google/flan-t5-small"
+TIES_ON_OPENVINO = "ignore:openvino may differ.*(equal values|equals the threshold)"
+"""A filter for the warnings that a detector which chooses its own boxes rightly gets."""
 DOUBLE = "double (float[n, 2] x) => (float[n, 2] y) { y = Add(x, x) }"
 
 

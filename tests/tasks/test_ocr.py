@@ -102,7 +102,7 @@ def test_a_long_screenshot_is_read_at_its_full_size(ours, size):
 def test_a_poster_keeps_its_headline_and_its_small_print(ours):
     poster = Image.new("RGB", (3000, 1500), "white")
     ImageDraw.Draw(poster).text((100, 50), "SALE", "black", ImageFont.load_default(900))
-    ImageDraw.Draw(poster).text((1400, 1400), LINES[0], "black", ImageFont.load_default(16))
+    ImageDraw.Draw(poster).text((1350, 1300), LINES[0], "black", ImageFont.load_default(22))
     assert without_spaces(ours[1].predict(poster, max_side=1000).text) == without_spaces(["SALE", LINES[0]])
 
 

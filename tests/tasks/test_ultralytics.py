@@ -4,12 +4,16 @@ import json
 
 import numpy as np
 import pytest
+from PIL import Image
 
 import support
 import ultra_infer as ui
 from support import yolos
 
-pytestmark = pytest.mark.vision
+pytestmark = [
+    pytest.mark.vision,
+    pytest.mark.filterwarnings(support.TIES_ON_OPENVINO, "ignore:openvino may differ.*integers in 32 bits"),
+]
 
 AS_ULTRALYTICS = {"iou_threshold": 0.7}
 WITH_NMS = {"nms": True}
@@ -66,26 +70,35 @@ def theirs(path, photo, **arguments):
     return model.predict([str(photo)] * (2 if "static-batch" in str(path) else 1), retina_masks=True, **arguments)[0]
 
 
+def tolerance_in_pixels(expected):
+    """Rounding scales a picture's two sides a little differently. Ultralytics then ignores a box's angle."""
+    return 0.1 if expected.obb is None else 0.003 * float(expected.obb.xywhr[:, 2:4].max())
+
+
 def paired(got, expected):
     """Return, for each object that Ultralytics shows in the picture, its index there and in our result."""
     their_objects = expected.boxes if expected.obb is None else expected.obb
     height, width = expected.orig_shape
     boxes = their_objects.xyxy.numpy().clip(0, [width, height] * 2)
     visible = np.flatnonzero((boxes[:, 2:] > boxes[:, :2]).all(1))
-    assert len(got.boxes) == len(visible)
 
     our_rows = np.column_stack([np.reshape(got.boxes, (-1, 4)), np.multiply(got.scores, 100), got.label_ids])
     their_rows = np.column_stack([boxes, their_objects.conf.numpy() * 100, their_objects.cls.numpy()])
     pairs = [(index, int(np.abs(our_rows - their_rows[index]).sum(1).argmin())) for index in visible]
+    assert len(got.boxes) == len({ours for _, ours in pairs}) == len(pairs)
     for index, ours in pairs:
-        assert got.boxes[ours] == pytest.approx(boxes[index].tolist(), abs=0.2)
+        assert got.boxes[ours] == pytest.approx(boxes[index].tolist(), abs=tolerance_in_pixels(expected))
         assert got.scores[ours] == pytest.approx(float(their_objects.conf[index]), abs=1e-3)
         assert got.labels[ours] == expected.names[int(their_objects.cls[index])]
     return pairs
 
 
 @pytest.mark.parametrize("name", EXPORTS)
-def test_objects_are_those_of_ultralytics(name, export, photos):
+def test_objects_are_those_of_ultralytics(name, export, photos, tmp_path):
+    if "grey" in name:  # Libraries differ in how they make a colour grey.
+        for photo in photos:
+            Image.open(photo).convert("L").save(tmp_path / photo.name)
+        photos = sorted(tmp_path.iterdir())
     expected_results = [theirs(export(name), photo) for photo in photos]
     for engine in support.ENGINES:
         with ui.load(export(name), backend=engine, options=AS_ULTRALYTICS) as model:
@@ -101,11 +114,13 @@ def check_objects(name, got, expected):
         if "pose" in name:
             np.testing.assert_allclose(got.keypoints[ours], expected.keypoints.data[index], atol=0.2)
         if "oriented" in name:
-            np.testing.assert_allclose(got.corners[ours], expected.obb.xyxyxyxy[index], atol=0.7)
+            np.testing.assert_allclose(
+                got.corners[ours], expected.obb.xyxyxyxy[index], atol=tolerance_in_pixels(expected)
+            )
     if "masks" in name and pairs:
         our_masks = np.asarray(got.masks)[[ours for _, ours in pairs]]
         their_masks = expected.masks.data.numpy().astype(bool)[[index for index, _ in pairs]]
-        assert (our_masks & their_masks).sum() / (our_masks | their_masks).sum() > 0.97
+        assert (our_masks & their_masks).sum() / (our_masks | their_masks).sum() > 0.999
     kinds = {"masks": got.masks, "pose": got.keypoints, "oriented": got.corners}
     assert [kind for kind, value in kinds.items() if value is not None] == [kind for kind in kinds if kind in name]
 

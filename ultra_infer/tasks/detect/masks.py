@@ -3,13 +3,16 @@
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, overload
+from typing import Any, TypeAlias, overload
 
 import numpy as np
 
 from ultra_infer.ir.tensor import Array
 from ultra_infer.media.preprocess import Placement
 from ultra_infer.media.resampling import resize_axis
+
+_Taps: TypeAlias = tuple[Array, Array]
+"""The indexes and the weights that `resize_axis` takes."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,30 +80,57 @@ def patch_from_prototypes(coefficients: Array, prototypes: Array, box: Array, pl
     """Return an object's mask within its box, which is in the picture's pixels.
 
     As in YOLACT (Bolya et al., 2019), the mask is where a weighted sum of the prototypes is positive. That sum is
-    interpolated straight to the picture's pixels, so a large photo gets smooth edges.
+    interpolated to the picture's own pixels, so a large photo gets smooth edges.
     """
     left, top, right, bottom = (math.ceil(side) for side in box.tolist())
     if right <= left or bottom <= top:
         return MaskPatch(left, top, np.zeros((0, 0), bool))
     _, grid_height, grid_width = prototypes.shape
-    columns, column_indexes, column_weights = _taps(np.arange(left, right), placement, 0, grid_width)
-    rows, row_indexes, row_weights = _taps(np.arange(top, bottom), placement, 1, grid_height)
+    fineness = _fineness(placement, grid_width)
+    columns, column_steps = _steps_to_pixels(np.arange(left, right), placement, 0, grid_width, fineness)
+    rows, row_steps = _steps_to_pixels(np.arange(top, bottom), placement, 1, grid_height, fineness)
 
     # A matrix product would wake BLAS's threads, which then spin on the engine's cores.
     logits = np.einsum("p,pyx->yx", coefficients, prototypes[:, rows, columns])
-    logits = resize_axis(logits, 1, column_indexes, column_weights)
-    return MaskPatch(left, top, resize_axis(logits, 0, row_indexes, row_weights) > 0)
+    for column_taps, row_taps in zip(column_steps, row_steps, strict=True):
+        logits = resize_axis(resize_axis(logits, 1, *column_taps), 0, *row_taps)
+    return MaskPatch(left, top, logits > 0)
 
 
-def _taps(pixels: Array, placement: Placement, axis: int, cells: int) -> tuple[slice, Array, Array]:
-    """Return the prototypes' cells that some pixels of an axis fall on, and each pixel's two of those with weights."""
-    in_input = (pixels + 0.5) * placement.scale[axis] + placement.offset[axis]
-    centres = (in_input * cells / placement.input[axis] - 0.5).clip(0, cells - 1)
+def _fineness(placement: Placement, grid_width: int) -> int:
+    """Return into how many parts a prototype's cell is cut along each side, so that none is partly padding."""
+    cell_side = max(placement.input[0] // grid_width, 1)
+    edges = np.rint([*placement.offset, *(placement.scale * placement.picture)]).astype(int)
+    return cell_side // math.gcd(cell_side, *edges.tolist())
+
+
+def _steps_to_pixels(
+    pixels: Array, placement: Placement, axis: int, cells: int, fineness: int
+) -> tuple[slice, list[_Taps]]:
+    """Return the prototypes' cells that some pixels of an axis fall on, and the interpolations that lead from those.
+
+    The first leads to the parts of the cells. The second leaves out the parts that are padding, as Ultralytics does.
+    """
+    parts = cells * fineness
+    parts_per_pixel = placement.scale[axis] * parts / placement.input[axis]
+    first_part = placement.offset[axis] * parts / placement.input[axis]
+    last_part = first_part + placement.picture[axis] * parts_per_pixel - 1
+    centres = first_part + (pixels + 0.5) * parts_per_pixel - 0.5
+    window, to_pixels = _linear_taps(centres.clip(first_part, max(last_part, first_part)), parts)
+    if fineness == 1:
+        return window, [to_pixels]
+    cell_window, to_parts = _linear_taps((np.arange(window.start, window.stop) + 0.5) / fineness - 0.5, cells)
+    return cell_window, [to_parts, to_pixels]
+
+
+def _linear_taps(centres: Array, length: int) -> tuple[slice, _Taps]:
+    """Return the stretch of an axis that rising positions lie in, and each one's two neighbours in it with weights."""
+    centres = centres.clip(0, length - 1)
     before = centres.astype(np.intp)
-    after = np.minimum(before + 1, cells - 1)
+    after = np.minimum(before + 1, length - 1)
     share_of_after = (centres - before).astype(np.float32)
-    window = slice(before[0], after[-1] + 1)
-    return window, np.stack([before, after]) - before[0], np.stack([1 - share_of_after, share_of_after])
+    taps = np.stack([before, after]) - before[0], np.stack([1 - share_of_after, share_of_after])
+    return slice(before[0], after[-1] + 1), taps
 
 
 def _runs_of(patch: MaskPatch, height: int, width: int) -> list[int]:
