@@ -24,6 +24,11 @@ def embeds(task, cat):
     return cat @ kitten > 0.7 > 0.3 > cat @ tax
 
 
+def embeds_pictures(task, cat):
+    whole, part, rocket = task.batch_predict([cat, support.photo("chelsea").crop((40, 0, 400, 280)), support.photo("rocket")])
+    return whole @ part > 0.7 > 0.3 > whole @ rocket
+
+
 CHECKS = {
     "tensor": lambda task, cat: task.predict(task.example())["logits"].shape == (1, 1000),
     "chain": lambda task, cat: task.predict(task.example())["logits"].shape == (1, 1000),
@@ -34,6 +39,7 @@ CHECKS = {
     "segment": lambda task, cat: task.predict(pictures.planted((9, 9), (0, 0, 9, 9), "blue")).labels == {2: "sky"},
     "ocr": lambda task, cat: task.predict(pictures.rendered()).text == pictures.LINES,
     "embed": embeds,
+    "embed-image": embeds_pictures,
     "rerank": lambda task, cat: task.predict({"query": "cats", "documents": ["tax", "Cats purr."]}).indices == [1, 0],
     "transcribe": lambda task, cat: "young man" in task.predict(speech.short_file()).text,
     "diffuse": lambda task, cat: 10 < np.asarray(task.predict(None)).std() < 100,

@@ -8,6 +8,7 @@ from ultra_infer.tasks.benchmark import Benchmark, Measurement
 from ultra_infer.tasks.conventions import Conventions, ModelSettings
 from ultra_infer.tasks.items import Body, Item, ItemReader
 from ultra_infer.tasks.plan import Plan
+from ultra_infer.tasks.result_formats import ResultFormat
 from ultra_infer.tasks.tuning import Metric, Switch, Tuning
 
 __all__ = [
@@ -20,6 +21,7 @@ __all__ = [
     "Metric",
     "ModelSettings",
     "Plan",
+    "ResultFormat",
     "Switch",
     "Tuning",
 ]
