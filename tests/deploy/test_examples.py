@@ -25,7 +25,9 @@ def embeds(task, cat):
 
 
 def embeds_pictures(task, cat):
-    whole, part, rocket = task.batch_predict([cat, support.photo("chelsea").crop((40, 0, 400, 280)), support.photo("rocket")])
+    whole, part, rocket = task.batch_predict(
+        [cat, support.photo("chelsea").crop((40, 0, 400, 280)), support.photo("rocket")]
+    )
     return whole @ part > 0.7 > 0.3 > whole @ rocket
 
 

@@ -77,7 +77,9 @@ def graph_of(folder):
 
 
 def built_in_modules():
-    return {installed.entry_point.module for installed in installed_families().families}
+    """Return each family's module, or all of those in its package if it has one of its own."""
+    homes = {".".join(installed.entry_point.module.split(".")[:3]) for installed in installed_families().families}
+    return {name for name in sys.modules if ".".join(name.split(".")[:3]) in homes}
 
 
 def imported_by(module):
@@ -96,7 +98,8 @@ def test_a_built_in_family_imports_only_what_a_plugin_may():
     libraries = {"numpy", "pydantic", *sys.stdlib_module_names}
     for module in built_in_modules():
         for name in imported_by(module):
-            assert name in allowed or name.partition(".")[0] in libraries, f"{module} imports {name}"
+            is_its_own = name.split(".")[:3] == module.split(".")[:3]
+            assert name in allowed or is_its_own or name.partition(".")[0] in libraries, f"{module} imports {name}"
 
 
 def test_a_plugin_builds_its_architecture(install_family, probe):

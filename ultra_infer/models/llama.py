@@ -11,7 +11,6 @@ import pydantic
 from pydantic import PositiveFloat, PositiveInt
 
 from ultra_infer import nn
-from ultra_infer.base.errors import UnsupportedError
 
 Cache: TypeAlias = nn.AttentionCache | nn.UncachedAttention
 """What a block attends through: a KV cache when it generates, and none when it embeds."""
@@ -315,7 +314,7 @@ def build_embedder(checkpoint: nn.Checkpoint) -> None:
     """Write a language model without its output layer. Such a checkpoint may lack the prefix `model`."""
     model = checkpoint.language_model(checkpoint.config)
     if not isinstance(model, Model):
-        raise UnsupportedError(f"the family {checkpoint.config['model_type']} builds no embedding model")
+        raise checkpoint.unsupported(f"the family {checkpoint.config['model_type']} builds no embedding model")
     checkpoint.ignore("rotary_emb.inv_freq", "lm_head.")
     with checkpoint.graph(opset=nn.DECODER_OPSET) as root:
         model.write_encoder(root if root.has("norm.weight") else root / "model")

@@ -45,6 +45,7 @@ def main(recipe: ExportRecipe, checkpoint: Path, output: Path) -> None:
     """Export the checkpoint in one folder into another, in the way that the recipe says."""
     # The libraries read these when they are imported, which is why each function imports them itself.
     os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1")
+    os.environ["TRANSFORMERS_DISABLE_TORCH_CHECK"] = "1"  # ONNX has no operator for those assertions.
     import torch
 
     torch.manual_seed(0)
@@ -64,7 +65,10 @@ def _export_image_model(recipe: ImageModel, checkpoint: Path, output: Path) -> N
     if timm.is_checkpoint(config) and not config.get("architectures"):
         _export_timm_classifier(checkpoint, timm.input_size(config), output)
         return
-    model = _load_model(transformers, recipe.auto_class or config["architectures"][0], checkpoint)
+    # The exporter gets the strides of PyTorch's fused attention wrong for some models, such as Swin.
+    model = _load_model(
+        transformers, recipe.auto_class or config["architectures"][0], checkpoint, attn_implementation="eager"
+    )
     channels = getattr(model.config, "num_channels", 3)
     size = _processed_image_size(checkpoint) or getattr(model.config, "image_size", _USUAL_IMAGE_SIDE)
     if timm.is_checkpoint(config):
@@ -233,10 +237,10 @@ def _latent_shape(unet: Any) -> tuple[int, ...]:
     return (unet.config.in_channels, *sides)
 
 
-def _load_model(library: Any, class_name: str, checkpoint: Path) -> Any:
+def _load_model(library: Any, class_name: str, checkpoint: Path, **settings: Any) -> Any:
     """Load a model with a class of transformers or diffusers. A missing weight is an error, and not left random."""
     model_class = getattr(library, class_name)
-    model, report = model_class.from_pretrained(checkpoint, use_safetensors=True, output_loading_info=True)
+    model, report = model_class.from_pretrained(checkpoint, use_safetensors=True, output_loading_info=True, **settings)
     # Many checkpoints are saved without a pooler. It is removed, so that no output comes from random weights.
     if any(name.startswith("pooler.") for name in report["missing_keys"]):
         model.pooler = None

@@ -60,6 +60,10 @@ class Checkpoint:
             raise UnsupportedError(f"{self._config_name} has a setting that is not implemented: model_type: {problem}")
         return model_class(self.parse(model_class.config_class, values))
 
+    def unsupported(self, problem: str) -> UnsupportedError:
+        """Return the error to raise for a checkpoint that the family cannot build."""
+        return UnsupportedError(f"{self._config_name} cannot be built: {problem}")
+
     def ignore(self, *fragments: str) -> None:
         """Declare that the weights whose names contain one of these play no part in inference."""
         for fragment in fragments:
