@@ -10,7 +10,7 @@ import support
 import ultra_infer as ui
 from ultra_infer.deploy.description import describe
 from ultra_infer.media.preprocess import Preprocessor
-from ultra_infer.media.resampling import resample, resize_bilinear
+from ultra_infer.media.resampling import resample, resize_bilinear, resize_in_fixed_point
 from ultra_infer.media.steps import Step
 from ultra_infer.sources.paddlex import InferenceConfig
 
@@ -86,5 +86,7 @@ def test_a_large_jpeg_is_decoded_smaller_with_nearly_the_same_scores(tmp_path):
 def test_a_bilinear_resize_has_each_byte_of_opencvs(size, new_size):
     import cv2
 
-    pixels = np.random.default_rng(0).integers(0, 256, (size[1], size[0], 3), np.uint8)
-    np.testing.assert_array_equal(resize_bilinear(Image.fromarray(pixels), *new_size), cv2.resize(pixels, new_size))
+    pixels = np.random.default_rng(0).integers(0, 256, (size[1], size[0], 4), np.uint8)
+    expected = cv2.resize(pixels[..., :3], new_size)
+    np.testing.assert_array_equal(resize_in_fixed_point(pixels, *new_size)[..., :3], expected)
+    np.testing.assert_array_equal(resize_bilinear(Image.fromarray(pixels[..., :3]), *new_size), expected)

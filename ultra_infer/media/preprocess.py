@@ -128,10 +128,11 @@ class Preprocessor:
 
         if self.layout.channels == "grey":
             image = image.convert("L")
-        pixels = np.atleast_3d(np.asarray(image)).transpose(2, 0, 1).astype(np.float32, order="C")
+        pixels = np.stack([np.asarray(channel) for channel in image.split()], dtype=np.float32)
         pixels *= self._gain
-        rows, columns = self._region_to_normalize(size_before_last)
-        pixels[:, rows, columns] += self._offset
+        if self._offset.any():
+            rows, columns = self._region_to_normalize(size_before_last)
+            pixels[:, rows, columns] += self._offset
 
         if self.layout.channels == "bgr":
             pixels = pixels[::-1]

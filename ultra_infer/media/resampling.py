@@ -5,6 +5,9 @@ Unlike Pillow, OpenCV does not smooth an image that it shrinks, and a model that
 Each axis is resized separately. A target pixel is a weighted sum of a few source pixels, which are called its taps.
 """
 
+import functools
+from typing import Any
+
 import numpy as np
 from PIL import Image
 
@@ -59,24 +62,39 @@ def resample(pixels: Array, width: int, height: int, method: str) -> Array:
 
 
 def resize_bilinear(image: Image.Image, width: int, height: int) -> Image.Image:
-    """Resize an RGB image in OpenCV's fixed-point arithmetic, so that each byte is the one that OpenCV gives."""
-    columns, column_weights = _fixed_point_taps(image.width, width, is_across=True)
-    rows, row_weights = _fixed_point_taps(image.height, height, is_across=False)
-    # Pillow keeps four bytes for a pixel. Taken as one number, they are gathered in a third of the steps.
-    pixels = np.frombuffer(image.tobytes("raw", "RGBX"), np.uint32).reshape(image.height, image.width)
+    """Resize an RGB image to the very bytes that OpenCV gives. Where that is installed, it does the work, faster."""
+    # Pillow keeps four bytes for a pixel, so this form takes the least copying.
+    pixels = np.frombuffer(image.tobytes("raw", "RGBX"), np.uint8).reshape(image.height, image.width, _BYTES_IN_A_PIXEL)
+    opencv = _installed_opencv()
+    resized = opencv.resize(pixels, (width, height)) if opencv else resize_in_fixed_point(pixels, width, height)
+    return Image.frombytes("RGB", (width, height), resized.data, "raw", "RGBX")
 
-    if (
-        not column_weights[1].any() and not row_weights[1].any()
-    ):  # As from 1920 to 640, each pixel is one of the source.
-        resized = pixels.take(rows[0], 0).take(columns[0], 1)
+
+@functools.cache
+def _installed_opencv() -> Any:
+    try:
+        import cv2
+    except ImportError:
+        return None
+    return cv2
+
+
+def resize_in_fixed_point(pixels: Array, width: int, height: int) -> Array:
+    """Resize bytes of [rows, columns, 4] bilinearly, in OpenCV's integer arithmetic."""
+    columns, column_weights = _fixed_point_taps(pixels.shape[1], width, is_across=True)
+    rows, row_weights = _fixed_point_taps(pixels.shape[0], height, is_across=False)
+    words = pixels.view(np.uint32)[..., 0]  # A pixel is gathered as one number.
+
+    resized = np.empty((height, width * _BYTES_IN_A_PIXEL), np.uint8)
+    if not column_weights[1].any() and not row_weights[1].any():  # As from 1920 to 640, no pixel is a blend.
+        resized[:] = words.take(rows[0], 0).take(columns[0], 1).view(np.uint8)
     else:
-        resized = np.empty((height, width), np.uint32)
         byte_weights = column_weights.repeat(_BYTES_IN_A_PIXEL, 1)
         band_height = max(_PIXELS_IN_A_BAND // width, 1)
         for top in range(0, height, band_height):
             band = slice(top, top + band_height)
-            resized[band].view(np.uint8)[:] = _blend(pixels, rows[:, band], row_weights[:, band], columns, byte_weights)
-    return Image.frombytes("RGB", (width, height), resized.data, "raw", "RGBX")
+            resized[band] = _blend(words, rows[:, band], row_weights[:, band], columns, byte_weights)
+    return resized.reshape(height, width, _BYTES_IN_A_PIXEL)
 
 
 def _fixed_point_taps(source: int, target: int, is_across: bool) -> tuple[Array, Array]:

@@ -14,6 +14,7 @@ from PIL import Image
 
 from ultra_infer.base.errors import InputError
 from ultra_infer.base.extras import require
+from ultra_infer.base.machine import usable_cores
 from ultra_infer.media.audio import VIDEO_SUFFIXES
 from ultra_infer.media.documents import MAX_PIXELS, open_binary
 
@@ -27,6 +28,7 @@ _STREAM_PROTOCOLS = ",".join([*_STREAM_SCHEMES, "tls", "crypto"])
 """What a stream may refer to. Local files are not among these."""
 _STREAM_TIMEOUT_SECONDS = 10
 _CAMERA = re.compile(r"(?:camera:|/dev/video)(\d+)", re.IGNORECASE)
+_MAX_CODEC_THREADS = 8
 _USUAL_RATE = Fraction(25)
 
 _TURN_BY_MATRIX = {
@@ -62,6 +64,11 @@ def name_of(source: VideoSource) -> str:
     return os.fsdecode(source) if isinstance(source, str | os.PathLike) else "the video"
 
 
+def codec_threads() -> int:
+    """Return how many threads a decoder or an encoder gets. With more, it would keep interrupting the engine's."""
+    return min(max(usable_cores() // 2, 1), _MAX_CODEC_THREADS)
+
+
 class VideoReader:
     """An open video. `frames` decodes it once, and closes it at the end."""
 
@@ -84,6 +91,7 @@ class VideoReader:
         """The number of its frames, if the file states that."""
         # Threads that each decode a frame of their own would hold back as many frames of a live source.
         self._stream.thread_type = "SLICE" if self.is_live else "AUTO"
+        self._stream.thread_count = codec_threads()
         self._stream.codec_context.options["max_pixels"] = str(MAX_PIXELS)
         self._reformatter = av.video.reformatter.VideoReformatter()
 
@@ -106,15 +114,18 @@ class VideoReader:
 
     def to_picture(self, frame: Any) -> Image.Image:
         """Return a decoded frame as a player shows it: upright, in RGB, and with square pixels."""
+        import av
+
         width = round(frame.width * (self._stream.sample_aspect_ratio or 1)) or 1
         if width * frame.height > MAX_PIXELS:
             raise InputError(f"{self.name} is {width} by {frame.height}, and the limit is {MAX_PIXELS:,} pixels")
         with self._naming_errors():
             # Pillow keeps four bytes for a pixel, so it takes these rows with the least work.
-            plane = self._reformatter.reformat(frame, width, frame.height, "rgb0").planes[0]
+            plane = self._reformatter.reformat(frame, width, frame.height, "rgb0", threads=1).planes[0]
         picture = Image.frombytes("RGB", (width, frame.height), plane, "raw", "RGBX", plane.line_size)
 
-        display_matrix = frame.side_data.get("DISPLAYMATRIX")
+        # `frame.side_data` would put the frame into a reference cycle, and so keep its pixels until a collection.
+        display_matrix = av.sidedata.sidedata.SideDataContainer(frame).get("DISPLAYMATRIX")
         if display_matrix is None:
             return picture
         matrix = np.frombuffer(display_matrix, np.int32).reshape(3, 3)[:2, :2]

@@ -7,6 +7,7 @@ from typing import Any
 from PIL import Image
 
 from ultra_infer.base.extras import require
+from ultra_infer.media.video import codec_threads
 
 _H264 = ("libx264", {"preset": "ultrafast", "crf": "23"})
 _VP9 = ("libvpx-vp9", {"deadline": "realtime", "cpu-used": "8", "crf": "32", "b": "0"})
@@ -46,7 +47,9 @@ class VideoWriter:
         rgb = picture if picture.mode == "RGB" else picture.convert("RGB")
         plane.update(rgb.tobytes("raw", "RGBX", plane.line_size))
         size = (self._stream.width, self._stream.height)
-        frame = self._reformatter.reformat(pixels, *size, "yuv420p", dst_colorspace="ITU709", dst_color_range="MPEG")
+        frame = self._reformatter.reformat(
+            pixels, *size, "yuv420p", dst_colorspace="ITU709", dst_color_range="MPEG", threads=1
+        )
 
         self._last_tick = max(round(time * _TICKS_PER_SECOND), self._last_tick + 1)
         frame.pts = self._last_tick
@@ -62,6 +65,7 @@ class VideoWriter:
     def _configure(self, size: tuple[int, int]) -> None:
         codec: Any = self._stream.codec_context
         codec.width, codec.height = size
+        codec.thread_count = codec_threads()
         codec.pix_fmt = "yuv420p"
         codec.time_base = Fraction(1, _TICKS_PER_SECOND)
         codec.colorspace = codec.color_primaries = codec.color_trc = _BT709

@@ -2,11 +2,12 @@
 
 from typing import ClassVar
 
-import onnx
 from pydantic import NonNegativeInt, PositiveInt
 
 from ultra_infer import nn
 from ultra_infer.models import bert
+
+_ONNX_INT64 = 7
 
 
 class Config(bert.Config):
@@ -33,7 +34,7 @@ class Embeddings(bert.Embeddings):
         op = self.scope.op
         padding_id = self.config.pad_token_id
         is_padding = op("Equal", inputs.token_ids, padding_id)
-        counts = op("CumSum", op("Cast", op("Not", is_padding), to=onnx.TensorProto.INT64), 1)
+        counts = op("CumSum", op("Cast", op("Not", is_padding), to=_ONNX_INT64), 1)
         return op("Where", is_padding, padding_id, op("Add", counts, padding_id))
 
 

@@ -71,7 +71,11 @@ def _read_yolov8(outputs: Sequence[Array], placement: Placement) -> RawDetection
     columns = outputs[0]
     boxes = placement.to_picture(_centres_to_corners(columns[:4].T))
     class_scores = columns[4:]
-    return RawDetections(boxes, class_scores.max(0), class_scores.argmax(0))
+    scores = class_scores.max(0)
+    # This gives what `argmax(0)` does, which would first transpose all the scores.
+    ranks = np.arange(len(class_scores), 0, -1, dtype=np.min_scalar_type(len(class_scores)))
+    classes = len(class_scores) - ((class_scores == scores) * ranks[:, None]).max(0).astype(np.intp)
+    return RawDetections(boxes, scores, classes)
 
 
 def _read_end_to_end(outputs: Sequence[Array], placement: Placement) -> RawDetections:
