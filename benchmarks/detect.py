@@ -57,7 +57,9 @@ def theirs(path, threshold, **settings):
 
 
 def object_counts(path, threshold):
-    return len(ours(path, threshold, "fastest")().boxes), len(theirs(path, threshold)()[0].boxes)
+    """Ultralytics also returns the boxes that lie wholly in the padding, with no area. Those are not counted."""
+    their_sizes = theirs(path, threshold)()[0].boxes.xywh[:, 2:]
+    return len(ours(path, threshold, "fastest")().boxes), int((their_sizes > 0).all(1).sum())
 
 
 def fastest_backend(path, threshold):
@@ -88,14 +90,14 @@ def video_threshold(path, clip):
         return load(path, 0.01, None).predict(next(frames)).scores[OBJECTS]
 
 
-def bare_model(path, backend):
+def bare_model(path, backend, runs=FRAMES):
     import ultra_infer as ui
 
     runtime = ui.Runtime(ui.RuntimeOption(path, backend=backend, threads=THREADS))
     feed = {"images": np.random.default_rng(0).random((1, 3, 640, 640), np.float32)}
 
     def run():
-        for _ in range(FRAMES):
+        for _ in range(runs):
             runtime.infer(feed)
 
     return run
@@ -123,16 +125,19 @@ def measure_photo(folder, design, work):
     if work == "masks":
         rivals["Ultralytics with `retina_masks`"] = partial(theirs, path, threshold, retina_masks=True)
     backend = alone(fastest_backend, path, threshold)
+    rivals["bare"] = partial(bare_model, path, backend, runs=1)
     times = race(rivals, rounds=15, seconds=0.6)
     detail = "on {}; {} and {} objects".format(backend, *alone(object_counts, path, threshold))
     faster(f"YOLO11n, {work}, `fastest`", times, "fastest", "Ultralytics", 1.3, detail)
     if work == "masks":
         faster(f"YOLO11n, {work}, `fastest`", times, "fastest", "Ultralytics with `retina_masks`")
     faster(f"YOLO11n, {work}, on ort", times, "ort", "Ultralytics")
+    faster(
+        f"YOLO11n, {work}, the bare model alone", times, "bare", "Ultralytics", detail="the most that is within reach"
+    )
 
 
-def measure_video(folder, design, clip):
-    path, _ = alone(export, folder, design)
+def measure_video(path, clip, folder):
     threshold = alone(video_threshold, path, clip)
     backend = alone(fastest_backend, path, threshold)
     rivals = {
@@ -144,7 +149,7 @@ def measure_video(folder, design, clip):
     for output in ("JSON lines", "a drawn video"):
         rates = (FRAMES / statistics.median(times[name]) for name in (output, "bare"))
         detail = "{:.1f} and {:.1f} frames/s on {}".format(*rates, backend)
-        work = f"{design.replace('yolo', 'YOLO')}, 1080p to {output}"
+        work = f"YOLO11n, 1080p to {output}"
         report(work, "share of the bare model's rate", ratios(times["bare"], times[output]), ">= 0.85", detail)
 
 
@@ -153,5 +158,4 @@ def main():
         measure_photo(folder, "yolo11n", "boxes")
         measure_photo(folder, "yolo11n-seg", "masks")
         write_clip(clip := f"{folder}/clip.mp4")
-        for design in ("yolo11n", "yolo11s"):
-            measure_video(folder, design, clip)
+        measure_video(f"{folder}/yolo11n.onnx", clip, folder)

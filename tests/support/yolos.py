@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+from pathlib import Path
 
 import numpy as np
 
@@ -35,7 +36,7 @@ def exported(folder, design, size=160, names=NAMES, channels=3, share_of_objects
     photos = np.stack([np.asarray(support.photo(name).resize((width, height))) for name in PHOTOS])
     _bring_to_life(network, torch.tensor(photos).permute(0, 3, 1, 2)[:, :channels] / 255, share_of_objects)
     model.model = network
-    return folder / os.path.basename(model.export(format="onnx", imgsz=size, **arguments))  # noqa: PTH119
+    return Path(model.export(**{"format": "onnx", "imgsz": size} | arguments))
 
 
 def _bring_to_life(network, photos, share_of_objects):

@@ -133,6 +133,15 @@ def test_a_graph_with_nms_for_four_pictures_takes_eight(export, photos):
             np.testing.assert_allclose(result.boxes, alone.boxes, atol=0.01)
 
 
+def test_an_openvino_folder_gives_the_objects_of_the_onnx_file(export, photos, tmp_path):
+    design, arguments = EXPORTS["pose-dynamic"]
+    folder = yolos.exported(tmp_path, design, **arguments | {"format": "openvino"})
+    with ui.load(folder, precision="fp32") as model, ui.load(export("pose-dynamic")) as reference:
+        got, expected = model.predict(photos[0]), reference.predict(photos[0])
+    assert got.labels == expected.labels != []
+    np.testing.assert_allclose(got.keypoints, expected.keypoints, atol=0.2)
+
+
 def test_a_classifier_gives_the_scores_of_ultralytics(tmp_path, photos):
     path = yolos.exported(tmp_path, "yolo11n-cls", size=64)
     with ui.load(path) as model:

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import threading
 from collections.abc import Generator, Iterator
 from contextlib import ExitStack, closing
 from numbers import Integral, Real
@@ -34,19 +35,22 @@ class Frames(Iterator[Image.Image]):
         """How many frames a video has in a second, on average, before any is skipped."""
         self.count: int | None = None
         """How many pictures it will give, if the source says."""
+        self._lock = threading.RLock()  # `predict_frames` reads in another thread than the one that closes.
         self._resources = ExitStack()
         self._pictures = self._resources.enter_context(closing(self._open(source, every, dpi)))
 
     def __next__(self) -> Image.Image:
         try:
-            return next(self._pictures)
+            with self._lock:
+                return next(self._pictures)
         except (StopIteration, InputError):
             self.close()
             raise
 
     def close(self) -> None:
         """Close the source. A second call does nothing."""
-        self._resources.close()
+        with self._lock:
+            self._resources.close()
 
     def __enter__(self) -> Self:
         return self

@@ -1,13 +1,19 @@
-"""Reading the metadata that Ultralytics' exporters write into an ONNX file."""
+"""Reading the metadata that Ultralytics' exporters write into an ONNX file, or beside an OpenVINO model."""
 
 import ast
+import reprlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import yaml
+
 from ultra_infer.base.errors import ModelError, UnsupportedError
 from ultra_infer.ir.graph import Graph
+from ultra_infer.sources.folder import ModelFolder
+
+FILE = "metadata.yaml"
 
 # What Ultralytics writes under `task`.
 BOXES = "detect"
@@ -30,6 +36,7 @@ _DESCRIPTIONS = {
 _NAMES_ENTRY = b"\n\x05names\x12"
 """How protobuf encodes the start of a metadata entry whose key is `names`."""
 _TAIL_BYTES = 2**20
+_KEYS_READ = ("task", "names", "imgsz", "stride", "batch", "channels", "head", "end2end", "args", "kpt_shape")
 _USUAL_SIZE = (640, 640)
 _LETTERBOX_GREY = 114
 
@@ -112,6 +119,29 @@ def kind_of(path: Path) -> str | None:
     has_ultralytics_keys = "stride" in graph.metadata or "imgsz" in graph.metadata
     output_ranks = [len(output.shape or ()) for output in graph.outputs]
     return BOXES if has_ultralytics_keys and output_ranks == [3] else None
+
+
+def metadata_in(folder: ModelFolder | None) -> dict[str, str]:
+    """Return the metadata of an exported folder, in the form that an ONNX file has it. Any other folder has none."""
+    if folder is None or FILE not in folder or folder.path(FILE).stat().st_size > _TAIL_BYTES:
+        return {}
+    try:
+        values = yaml.safe_load(folder.path(FILE).read_bytes())
+    except (yaml.YAMLError, RecursionError):  # Other tools write files of this name too.
+        return {}
+    if not isinstance(values, dict) or values.get("author") != "Ultralytics":
+        return {}
+    return {key: _flat_text(values[key]) for key in _KEYS_READ if key in values}
+
+
+def _flat_text(value: object) -> str:
+    """Return a value as Python writes it. What is nested is cut short, since YAML's aliases can make that huge."""
+    if isinstance(value, str):
+        return value
+    writer = reprlib.Repr()
+    writer.maxlevel = 1
+    writer.maxdict = writer.maxlist = writer.maxstring = _TAIL_BYTES
+    return writer.repr(value)
 
 
 def _may_have_class_names(path: Path) -> bool:

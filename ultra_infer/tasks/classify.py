@@ -14,9 +14,9 @@ from ultra_infer.nn.weights import weight_files
 from ultra_infer.sources import huggingface, paddlex, timm, ultralytics
 from ultra_infer.sources.folder import ModelFolder
 from ultra_infer.tasks.classification import Classification, changed_labels, scores_of
-from ultra_infer.tasks.conventions import MAIN, Conventions
+from ultra_infer.tasks.conventions import MAIN
 from ultra_infer.tasks.image_settings import Labels, find_labels, find_preprocessor
-from ultra_infer.tasks.image_task import ImageOptions, ImageTask, ImageTuning
+from ultra_infer.tasks.image_task import ImageConventions, ImageOptions, ImageTask, ImageTuning
 from ultra_infer.tasks.plan import Plan
 
 
@@ -27,10 +27,12 @@ class ClassifyOptions(ImageOptions):
     """What turns the model's output into scores. auto is softmax, unless the output is probabilities already."""
 
 
-class ClassifierConventions(Conventions):
+class ClassifierConventions(ImageConventions):
     export_recipe = ImageModel("AutoModelForImageClassification", ("logits",), dynamic_size="never")
 
     def recognises_folder(self, folder: ModelFolder) -> bool:
+        if ultralytics.metadata_in(folder).get("task") == ultralytics.CLASSES:
+            return True
         if timm.is_checkpoint(folder.first_json(huggingface.CONFIG_FILE)):
             return bool(weight_files(folder))
         return huggingface.has_head(folder, "ForImageClassification") or paddlex.kind_of(folder) == "classifier"
@@ -57,7 +59,7 @@ class Classifier(ImageTask[Classification]):
         defaults = {"activation": "sigmoid"} if problem_type == "multi_label_classification" else {}
         self.options = plan.parse_options(ClassifyOptions, defaults)
         signature = plan.graphs.signature(MAIN)
-        export = ultralytics.read_export_if_any(signature.metadata)
+        export = ultralytics.read_export_if_any(ultralytics.metadata_in(plan.folder) or signature.metadata)
         if export:
             export.require_kind([ultralytics.CLASSES])
         steps = export.crop_steps(signature.inputs[0].shape or ()) if export else None

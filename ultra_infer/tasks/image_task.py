@@ -16,8 +16,10 @@ from ultra_infer.ir.shapes import ShapeRange
 from ultra_infer.ir.tensor import Array, TensorInfo, dtype_kind
 from ultra_infer.media.image import ChannelOrder, ImageLike, can_be_reduced, read_image
 from ultra_infer.media.preprocess import Placement, Preprocessor
+from ultra_infer.sources import ultralytics
+from ultra_infer.sources.folder import ModelFolder
 from ultra_infer.tasks.batching import read_ahead, run_in_groups
-from ultra_infer.tasks.conventions import MAIN
+from ultra_infer.tasks.conventions import MAIN, Conventions
 from ultra_infer.tasks.input_ranges import Axis, Between, axes_of, image_axes, input_ranges
 from ultra_infer.tasks.options import Options
 from ultra_infer.tasks.plan import Plan
@@ -45,6 +47,13 @@ class ImageOptions(Options):
     """The order of an image that is given as an array."""
     reduce_jpeg: bool = False
     """Whether a JPEG that is far larger than the model's input is decoded at a half, a quarter or an eighth."""
+
+
+class ImageConventions(Conventions):
+    """A folder that Ultralytics has exported keeps the model's settings in a file of their own."""
+
+    def task_files(self, folder: ModelFolder) -> list[str]:
+        return [ultralytics.FILE] if ultralytics.metadata_in(folder) else []
 
 
 class ImageTuning(Tuning):

@@ -18,9 +18,9 @@ from ultra_infer.models.recipes import ImageModel
 from ultra_infer.sources import huggingface, paddlex, ultralytics
 from ultra_infer.sources.folder import ModelFolder
 from ultra_infer.tasks import label_maps
-from ultra_infer.tasks.conventions import MAIN, Conventions
+from ultra_infer.tasks.conventions import MAIN
 from ultra_infer.tasks.image_settings import Labels, find_labels, find_preprocessor
-from ultra_infer.tasks.image_task import ImageOptions, ImageTask, ImageTuning
+from ultra_infer.tasks.image_task import ImageConventions, ImageOptions, ImageTask, ImageTuning
 from ultra_infer.tasks.plan import Plan
 from ultra_infer.tasks.tuning import Metric, Tally
 
@@ -72,12 +72,14 @@ class Segmentation:
         return "\n".join(lines)
 
 
-class SegmenterConventions(Conventions):
+class SegmenterConventions(ImageConventions):
     """Recognises the segmenters of Hugging Face and PaddleX."""
 
     export_recipe = ImageModel("AutoModelForSemanticSegmentation", ("logits",), dynamic_size="with_shortest_edge")
 
     def recognises_folder(self, folder: ModelFolder) -> bool:
+        if ultralytics.metadata_in(folder).get("task") == ultralytics.LABEL_MAP:
+            return True
         return huggingface.has_head(folder, "ForSemanticSegmentation") or paddlex.kind_of(folder) == "segmenter"
 
     def recognises_file(self, path: Path) -> bool:
@@ -112,7 +114,7 @@ class Segmenter(ImageTask[Segmentation]):
     def __init__(self, plan: Plan) -> None:
         self.options = plan.parse_options(SegmentOptions)
         signature = plan.graphs.signature(MAIN)
-        export = ultralytics.read_export_if_any(signature.metadata)
+        export = ultralytics.read_export_if_any(ultralytics.metadata_in(plan.folder) or signature.metadata)
         if export:
             export.require_kind([ultralytics.LABEL_MAP])
         steps = export.letterbox_steps(signature.inputs[0].shape or (), any_size=not plan.shapes) if export else None

@@ -15,6 +15,7 @@ from ultra_infer.media.preprocess import Placement
 from ultra_infer.sources import ultralytics
 
 _PROTOTYPE_AXES = 3
+_USUAL_PROTOTYPES = 32
 
 
 @dataclass(frozen=True)
@@ -70,8 +71,13 @@ def _value_count(outputs: Sequence[Array], export: ultralytics.UltralyticsExport
         return 1
     if export.kind == ultralytics.KEYPOINTS:
         return math.prod(export.keypoint_shape or ())
-    if has_prototypes(outputs):
+    if has_prototypes(outputs) and (export.kind == ultralytics.INSTANCE_MASKS or _has_unstated_masks(outputs, export)):
         return len(outputs[1])
     if export.kind == ultralytics.INSTANCE_MASKS:
         raise ModelError("the model's metadata promises masks, and it has no second output with their prototypes")
     return 0
+
+
+def _has_unstated_masks(outputs: Sequence[Array], export: ultralytics.UltralyticsExport) -> bool:
+    """Tell whether a model that states no task has YOLO's prototypes, and not some other map, as its second output."""
+    return export.kind is None and len(outputs[1]) == _USUAL_PROTOTYPES

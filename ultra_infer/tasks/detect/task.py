@@ -18,7 +18,7 @@ from ultra_infer.models.recipes import ImageModel
 from ultra_infer.runtime.signature import Signature
 from ultra_infer.sources import huggingface, paddlex, ultralytics
 from ultra_infer.sources.folder import ModelFolder
-from ultra_infer.tasks.conventions import MAIN, Conventions
+from ultra_infer.tasks.conventions import MAIN
 from ultra_infer.tasks.detect import extra_values
 from ultra_infer.tasks.detect.boxes import (
     corners_of,
@@ -42,7 +42,7 @@ from ultra_infer.tasks.detect.result import Detections
 from ultra_infer.tasks.detect.tiling import join_views
 from ultra_infer.tasks.detect.tracking import Tracker
 from ultra_infer.tasks.image_settings import Labels, find_labels, find_preprocessor
-from ultra_infer.tasks.image_task import ImageOptions, ImageTask, ImageTuning, Share
+from ultra_infer.tasks.image_task import ImageConventions, ImageOptions, ImageTask, ImageTuning, Share
 from ultra_infer.tasks.plan import Plan
 from ultra_infer.tasks.tuning import Metric, Tally
 
@@ -79,12 +79,14 @@ class DetectOptions(ImageOptions):
         return [value] if isinstance(value, int) else value
 
 
-class DetectorConventions(Conventions):
+class DetectorConventions(ImageConventions):
     """Recognises the detectors of Hugging Face, PaddleX and Ultralytics."""
 
     export_recipe = ImageModel("AutoModelForObjectDetection", ("logits", "pred_boxes"), dynamic_size="unless_stated")
 
     def recognises_folder(self, folder: ModelFolder) -> bool:
+        if ultralytics.metadata_in(folder).get("task") in ultralytics.OBJECT_KINDS:
+            return True
         return huggingface.has_head(folder, "ForObjectDetection") or paddlex.kind_of(folder) == "detector"
 
     def recognises_file(self, path: Path) -> bool:
@@ -128,7 +130,7 @@ class Detector(ImageTask[Detections]):
 
     def __init__(self, plan: Plan) -> None:
         signature = plan.graphs.signature(MAIN)
-        self._export = export = ultralytics.read_export(signature.metadata)
+        self._export = export = ultralytics.read_export(ultralytics.metadata_in(plan.folder) or signature.metadata)
         export.require_kind(ultralytics.OBJECT_KINDS)
         if export.kind == ultralytics.KEYPOINTS and export.keypoint_shape is None:
             raise UnsupportedError("this pose model's metadata has no kpt_shape. Export it again with Ultralytics.")

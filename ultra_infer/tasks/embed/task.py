@@ -100,6 +100,7 @@ class Embedder(TextTask[Array]):
     output_suffixes = (".npz",)
     conventions = EmbedderConventions()
     tuning = EmbedderTuning()
+    options: EmbedOptions
 
     def __init__(self, plan: Plan, options: EmbedOptions) -> None:
         super().__init__(plan, options, _POOLED_OUTPUT)
