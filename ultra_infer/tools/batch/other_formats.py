@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from functools import partial
 from pathlib import Path
 
-from ultra_infer.base.errors import ConfigError, suggest
+from ultra_infer.base.errors import ConfigError, UltraInferError, suggest
 from ultra_infer.tasks.registry import TaskType
 from ultra_infer.tasks.result_formats import FinishedRow
 
@@ -28,7 +28,11 @@ def check_formats(targets: Mapping[str, Path], task: TaskType, inputs: Path, out
 def write_formats(targets: Mapping[str, Path], task: TaskType, base: Path, output: Path) -> None:
     """Write all the results in the job's output in each format. Its rows' files are relative to `base`."""
     for name, target in targets.items():
-        task.cls.result_formats[name].write(partial(_finished_rows, task, base, output), target)
+        try:
+            task.cls.result_formats[name].write(partial(_finished_rows, task, base, output), target)
+        except UltraInferError as error:
+            error.add_note(f"That was for --also {name}. {output} is complete, so no row is run again.")
+            raise
 
 
 def _finished_rows(task: TaskType, base: Path, output: Path) -> Iterator[FinishedRow]:
