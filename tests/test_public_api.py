@@ -24,8 +24,8 @@ NAMES = {
         CrossAttention ENCODER ENCODER_PRECISIONS RelativePositionBias TextInputs UncachedAttention self_attention
         cells_of feature_map_of
         CONTEXT_KEY DECODER DECODER_OPSET FIRST_LOGIT IMAGE_ROWS VISION WEIGHT_PRECISIONS""",
-    tasks: "Benchmark Body Conventions Item ItemReader Measurement Metric ModelSettings Plan ResultFormat
-        Switch Tuning",
+    tasks: """Benchmark Body Conventions Item ItemReader Measurement Metric ModelSettings Plan ResultFormat
+        Switch Tuning""",
     conformance: "Result contract_tests family_tests run_contract run_operators run_random",
     debug: "Diff Divergence Layer Trace TracedTensor diff diff_traces trace",
 }
