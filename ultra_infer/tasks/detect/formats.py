@@ -1,6 +1,7 @@
 """A batch job's objects as a COCO results file, and as YOLO's text files."""
 
 import json
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -106,7 +107,7 @@ def _image_id(row: FinishedRow) -> int | str:
 
 def _label_file(row: FinishedRow) -> Path:
     """Return the path of a row's text file. It stays below the target, wherever the picture is."""
-    parts = str(_name_of(row)).replace("\\", "/").replace(":", "_").split("/")
+    parts = re.sub(r"[\\:\x00-\x1f]", "_", str(_name_of(row))).split("/")
     return Path("/".join(part for part in parts if part not in ("", ".", "..")) + ".txt")
 
 
