@@ -10,6 +10,7 @@ from ultra_infer.ir.tensor import Array, dtype_kind
 TOLERANCES = {"fp64": 1e-3, "fp32": 1e-3, "fp16": 2e-2, "bf16": 8e-2, "int8": 0.15, "int4": 0.15}
 """The largest `relative_error` at which two engines count as giving the same answer."""
 
+_QUANTISED_PRECISIONS = ("int8", "int4")
 _SMALLEST_MAGNITUDE = 1e-3
 """Differences are divided by at least this, so that rounding noise around an all-zero output is no large error."""
 
@@ -27,6 +28,28 @@ def relative_error(got: Sequence[Array], expected: Sequence[Array]) -> float:
         for got_array, expected_array in zip(got, expected, strict=True)
     ]
     return max(errors, default=0.0)
+
+
+def error_at(precision: str, got: Sequence[Array], expected: Sequence[Array]) -> float:
+    """Return the error to compare with a precision's tolerance.
+
+    One engine may round a quantised model's activations and another not, which moves a few values far. So there, the
+    length of the difference over the length of the output counts instead, if that is smaller.
+    """
+    error = relative_error(got, expected)
+    if precision not in _QUANTISED_PRECISIONS or math.isinf(error):
+        return error
+    return min(error, max(map(_error_in_length, got, expected), default=0.0))
+
+
+def _error_in_length(got: Array, expected: Array) -> float:
+    got, expected = np.asarray(got), np.asarray(expected)
+    if dtype_kind(expected.dtype) != "float":
+        return _output_error(got, expected)
+    finite = np.isfinite(expected)
+    wanted = expected[finite].astype(np.float64)
+    difference = got[finite].astype(np.float64) - wanted
+    return math.sqrt(np.square(difference).sum() / max(np.square(wanted).sum(), _SMALLEST_MAGNITUDE**2))
 
 
 def _output_error(got: Array, expected: Array) -> float:

@@ -11,7 +11,7 @@ from ultra_infer.base.machine import cpu_name, usable_cores
 from ultra_infer.base.progress import progress
 from ultra_infer.contract.option import RuntimeOption
 from ultra_infer.ir.tensor import Array
-from ultra_infer.runtime.agreement import TOLERANCES, relative_error
+from ultra_infer.runtime.agreement import TOLERANCES, error_at
 from ultra_infer.runtime.selection import REFUSALS, Candidate, all_refused
 from ultra_infer.runtime.timing import time_calls, wait_until_idle
 
@@ -114,7 +114,7 @@ class BackendBenchmark:
 
 def _agrees(backend_name: str, outputs: Sequence[Array], precision: str, baseline: _Baseline) -> bool:
     """Return whether a backend's outputs match the baseline's, and log a warning if they do not."""
-    error = relative_error(outputs, baseline.outputs)
+    error = error_at(precision, outputs, baseline.outputs)
     if error <= TOLERANCES.get(precision, TOLERANCES["fp16"]):
         return True
     logger.warning("%s is left out: it differs from %s by %.2g", backend_name, baseline.backend_name, error)
