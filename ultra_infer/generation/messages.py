@@ -14,6 +14,7 @@ from PIL import Image
 
 from ultra_infer.base.errors import InputError
 from ultra_infer.generation.results import ToolCall
+from ultra_infer.media.documents import DocumentPage
 from ultra_infer.media.image import ImageLike
 
 ContentPart: TypeAlias = str | ImageLike
@@ -47,7 +48,7 @@ def is_image(part: object) -> bool:
     """Return whether a part of a prompt is an image. A str never is: it is text, even if it looks like a path."""
     if isinstance(part, np.ndarray):
         return part.ndim > 1  # One axis makes it a list of token ids.
-    return isinstance(part, os.PathLike | bytes | Image.Image)
+    return isinstance(part, os.PathLike | bytes | Image.Image | DocumentPage)
 
 
 def as_list(value: object) -> list[Any]:
