@@ -227,7 +227,9 @@ def test_gpu_memory_is_in_the_statistics(tiny):
 
 
 def test_an_unsupported_architecture_names_itself_and_the_others(tmp_path):
-    with pytest.raises(ui.UnsupportedError, match="GemmaForCausalLM.*Qwen3ForCausalLM"):
+    with pytest.raises(
+        ui.UnsupportedError, match="(?s)GemmaForCausalLM.*optimum-cli .* --task text-generation .*Qwen3ForCausalLM"
+    ):
         ui.load(tiny_llama(tmp_path, architectures=["GemmaForCausalLM"]))
     with pytest.raises(ui.UnsupportedError, match="longrope"):
         ui.load(tiny_llama(tmp_path, rope_scaling={"type": "longrope"}))

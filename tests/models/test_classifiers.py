@@ -26,7 +26,12 @@ def checkpoint(tmp_path):
         ("config.json", {"squeeze_excite": True}, ui.UnsupportedError, "squeeze_excite"),
         ("config.json", {"depths": [3, 4, 6, 2]}, ui.ModelError, "does not call for"),
         ("config.json", {"embedding_size": 32}, ui.ModelError, "calls for floats of shape"),
-        ("config.json", {"architectures": ["Swin"]}, ui.UnsupportedError, "Swin.*ResNetForImageClassification"),
+        (
+            "config.json",
+            {"architectures": ["Swin"]},
+            ui.UnsupportedError,
+            r"no built-in architecture.*pip install .*export|cannot export",
+        ),
         ("preprocessor_config.json", {"do_flip": True}, ui.UnsupportedError, "do_flip"),
     ],
 )

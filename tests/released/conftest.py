@@ -7,6 +7,7 @@ The commit ebd436b wrote `format-1`.
 
 import json
 import os
+import re
 import shutil
 from pathlib import Path
 
@@ -17,6 +18,14 @@ from released.comparing import TOLERANCE, as_plain, differences
 FORMATS = sorted(Path(__file__).parent.glob("format-*"))
 RECORDING = os.environ.get("RECORD_RELEASED_FORMAT")
 """The name of the folder whose expected values `make_samples.py` is recording."""
+
+DELIBERATE_CHANGES = [
+    # The release wrote each label over its line of text. The picture's size and format are still compared.
+    (r"ocr|several-graphs", r"\S*/thumbnail/"),
+    # The release refused any query, and a query now holds options.
+    (r"test_each_post_route_answers_as_before\[classify", r"/predict with a query/"),
+]
+"""The cases, and the places in their values, that are meant to differ from the release."""
 
 
 def read_expected(path: Path) -> dict:
@@ -61,6 +70,9 @@ def as_released(stored, request):
             expected[case] = today
             write_expected(path, expected)
         found = differences(expected[case], today, tolerance)
+        for cases, places in DELIBERATE_CHANGES:
+            if re.search(cases, case):
+                found = [difference for difference in found if not re.match(places, difference)]
         assert not found, "\n".join(found)
 
     return check

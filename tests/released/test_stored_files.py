@@ -65,6 +65,12 @@ def test_a_deployments_runtime_settings_take_effect(samples, as_released, name):
         as_released({"backend": model.backend_name, "device": model.device, "dumps": dumps})
 
 
+@pytest.mark.parametrize("source", ["deployments/ocr.yaml", "exports/ocr"])
+def test_a_stored_font_is_drawn_with(samples, source):
+    skip_if_absent(source)
+    assert answer_of(source)["drawn"] != answer_of(source, options={"font": None})["drawn"]
+
+
 @pytest.mark.parametrize("export", EXPORTS)
 def test_an_exported_folder_gives_the_same_answer(samples, as_released, export):
     skip_if_absent(export)

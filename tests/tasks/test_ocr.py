@@ -103,7 +103,7 @@ def test_a_poster_keeps_its_headline_and_its_small_print(ours):
     poster = Image.new("RGB", (3000, 1500), "white")
     ImageDraw.Draw(poster).text((100, 50), "SALE", "black", ImageFont.load_default(900))
     ImageDraw.Draw(poster).text((1350, 1300), LINES[0], "black", ImageFont.load_default(22))
-    assert without_spaces(ours[1].predict(poster, max_side=1000).text) == without_spaces(["SALE", LINES[0]])
+    assert without_spaces(ours[1].predict(poster, max_side=1000, tiles=True).text) == without_spaces(["SALE", LINES[0]])
 
 
 def test_a_line_that_is_longer_than_a_tile_is_one_line(ours):
@@ -112,12 +112,25 @@ def test_a_line_that_is_longer_than_a_tile_is_one_line(ours):
     assert without_spaces([text]) == without_spaces([line])
 
 
-def test_the_drawing_leaves_the_picture_readable_and_has_the_text_beside_it(ours):
+def keeps_its_ink(picture, drawn):
+    is_ink = np.asarray(picture.convert("L")) < 64
+    return np.mean(np.asarray(drawn.crop((0, 0, *picture.size)))[is_ink] == np.asarray(picture)[is_ink]) > 0.98
+
+
+def test_a_label_covers_no_line(ours):
     picture = rendered(size=(700, 400))
     drawn = ours[0].predict(picture).draw(picture)
-    is_ink = np.asarray(picture.convert("L")) < 64
-    assert np.mean(np.asarray(drawn)[:, :700][is_ink] == np.asarray(picture)[is_ink]) > 0.99
-    assert without_spaces(ours[0].predict(drawn.crop((700, 0, 1400, 400))).text) == without_spaces(LINES)
+    assert drawn.size == picture.size and keeps_its_ink(picture, drawn)
+    assert sorted(without_spaces(ours[0].predict(drawn).text)) == sorted(without_spaces(LINES * 2))
+
+
+def test_dense_text_is_drawn_on_a_page_beside_the_picture(ours):
+    lines = [LINES[0], LINES[2]] * 3
+    picture = Image.new("RGB", (480, 260), "white")
+    ImageDraw.Draw(picture).multiline_text((10, 10), "\n".join(lines), "black", ImageFont.load_default(30), spacing=10)
+    drawn = ours[0].predict(picture).draw(picture)
+    assert drawn.size == (960, 260) and keeps_its_ink(picture, drawn)
+    assert without_spaces(ours[0].predict(drawn.crop((480, 0, 960, 260))).text) == without_spaces(lines)
 
 
 def test_a_pdf_is_read_page_by_page(ours):

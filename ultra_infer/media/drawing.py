@@ -3,7 +3,7 @@
 import colorsys
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TypeAlias
 
 import numpy as np
@@ -13,6 +13,7 @@ from ultra_infer.base.errors import InputError
 from ultra_infer.ir.tensor import Array
 
 _Polygon: TypeAlias = list[tuple[float, float]]
+_Box: TypeAlias = tuple[float, float, float, float]
 _Shape: TypeAlias = Sequence[Sequence[float]]
 
 _HUE_STEP = 0.618034
@@ -31,6 +32,7 @@ _LABELS_PER_SIDE = 32
 _SMALL_IMAGE_FONT_SIZE = 11
 _SMALL_SHAPE_FONT_SIZE = 10
 _LABEL_SHARE_OF_SHAPE = 0.7
+_LABEL_SHARE_OF_LINE = 0.5
 _LABEL_LINE_SPACING = 1.2
 _LABEL_PADDING = 2
 _LABEL_ALPHA = 220
@@ -114,25 +116,83 @@ def skeleton_on(
         draw.ellipse((x - radius, y - radius, x + radius, y + radius), colour(index), "black")
 
 
-def beside_its_text(
+def with_its_text(
     image: Image.Image, shapes: Sequence[_Shape], texts: Sequence[str], font_file: str | None
 ) -> Image.Image:
-    """Return the image with its lines outlined, and next to it a white page with each line's text in the same place.
+    """Return a copy with each line of text outlined, and labelled where the label covers no line.
 
-    Text on the image itself would cover a line or its neighbour. The page goes below an image that is a wide strip.
+    If the lines leave no room for that, the copy has a white page next to it, with each text in its line's place.
     """
+    polygons = [_as_polygon(shape) for shape in shapes]
+    labels = [_on_one_line(text) for text in texts]
+    places = _free_places(image.size, polygons, labels, font_file)
+    if places is None:
+        return _beside_a_page(image, polygons, labels, font_file)
+
+    canvas = image.copy()
+    draw = ImageDraw.Draw(canvas)
+    for index, (corners, label, (box, font_size)) in enumerate(zip(polygons, labels, places, strict=True)):
+        _outline_text_line(draw, corners, index)
+        draw.rectangle(box, colour(index))
+        draw.text((box[0] + _LABEL_PADDING, box[1]), label, "black", _font(font_file, font_size))
+    return canvas
+
+
+def _free_places(
+    size: tuple[int, int], polygons: Sequence[_Polygon], labels: Sequence[str], font_file: str | None
+) -> list[tuple[_Box, int]] | None:
+    """Return a box and a font size for each label, next to its line and clear of all else, or None if one has none."""
+    line_boxes = [[*np.min(corners, 0), *np.max(corners, 0)] for corners in polygons]
+    taken = np.array(line_boxes).reshape(-1, 4)
+    places = []
+    for corners, label, line_box in zip(polygons, labels, line_boxes, strict=True):
+        largest = max(int(_shorter_side(corners) * _LABEL_SHARE_OF_LINE), _SMALL_SHAPE_FONT_SIZE)
+        for box, font_size in _places_around(line_box, label, largest, font_file, size[0]):
+            is_inside = min(box) >= 0 and box[2] <= size[0] and box[3] <= size[1]
+            overlaps = (np.minimum(taken[:, 2:], box[2:]) > np.maximum(taken[:, :2], box[:2])).all(1)
+            if is_inside and not overlaps.any():
+                places.append((box, font_size))
+                taken = np.vstack([taken, box])
+                break
+        else:
+            return None
+    return places
+
+
+def _places_around(
+    line_box: Sequence[float], label: str, largest_font_size: int, font_file: str | None, image_width: int
+) -> Iterator[tuple[_Box, int]]:
+    """Yield the boxes above a line, below it and to its right that a label could have, in ever smaller type."""
+    left, top, right, bottom = line_box
+    for font_size in (largest_font_size, (largest_font_size + _SMALL_SHAPE_FONT_SIZE) // 2, _SMALL_SHAPE_FONT_SIZE):
+        width = _font(font_file, font_size).getlength(label) + 2 * _LABEL_PADDING
+        height = font_size * _LABEL_LINE_SPACING
+        start = min(left, image_width - width)
+        yield (start, top - height, start + width, top), font_size
+        yield (start, bottom, start + width, bottom + height), font_size
+        yield (right, top, right + width, top + height), font_size
+
+
+def _beside_a_page(
+    image: Image.Image, polygons: Sequence[_Polygon], labels: Sequence[str], font_file: str | None
+) -> Image.Image:
+    """Return the image and a page of its size with the text. That goes below an image which is a wide strip."""
     is_strip = image.width > _STRIP_ASPECT_RATIO * image.height
     page_offset = (0, image.height) if is_strip else (image.width, 0)
     canvas = Image.new("RGB", (image.width + page_offset[0], image.height + page_offset[1]), "white")
     canvas.paste(image)
 
     draw = ImageDraw.Draw(canvas)
-    for index, (shape, text) in enumerate(zip(shapes, texts, strict=True)):
-        on_page = _as_polygon(np.add(shape, page_offset))
-        for corners in (_as_polygon(shape), on_page):
-            _draw_polygon(draw, corners, colour(index), max(1, round(_shorter_side(corners) / _TEXT_LINE_OUTLINES)))
-        _write_along(canvas, on_page, _on_one_line(text), font_file)
+    for index, (corners, label) in enumerate(zip(polygons, labels, strict=True)):
+        on_page = _as_polygon(np.add(corners, page_offset))
+        _outline_text_line(draw, corners, index)
+        _outline_text_line(draw, on_page, index)
+        _write_along(canvas, on_page, label, font_file)
     return canvas
+
+
+def _outline_text_line(draw: ImageDraw.ImageDraw, corners: _Polygon, index: int) -> None:
+    _draw_polygon(draw, corners, colour(index), max(1, round(_shorter_side(corners) / _TEXT_LINE_OUTLINES)))
 
 
 def tint(image: Image.Image, label_map: Array) -> Image.Image:

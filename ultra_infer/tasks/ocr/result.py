@@ -5,7 +5,7 @@ from typing import Any
 
 from PIL import Image
 
-from ultra_infer.media.drawing import beside_its_text
+from ultra_infer.media.drawing import with_its_text
 from ultra_infer.media.image import ImageLike, read_image
 from ultra_infer.tasks.ocr.options import OcrOptions
 
@@ -26,10 +26,10 @@ class Reading:
         return {"boxes": self.boxes, "text": self.text, "rec_scores": self.rec_scores}
 
     def draw(self, image: ImageLike) -> Image.Image:
-        """Return the image with each line outlined, next to a page of the same size with the text that was read."""
+        """Return a copy of the image with each line outlined and labelled. Dense text goes on a page beside it."""
         picture = read_image(image, self._options.channel_order, dpi=self._options.dpi)
         font = str(self._options.font) if self._options.font else None
-        return beside_its_text(picture, self.boxes, self.text, font)
+        return with_its_text(picture, self.boxes, self.text, font)
 
     def __str__(self) -> str:
         return "\n".join(self.text)

@@ -36,7 +36,8 @@ def choice_by_size(pixels: Array, options: OcrOptions) -> bool | None:
     shrinking = max(pixels.shape[:2]) / options.max_side
     if options.tiles != "auto":
         return bool(options.tiles and shrinking > 1)
-    if shrinking <= _HARMLESS_SHRINKING:
+    is_shrinking_wanted = options.max_side < OcrOptions.model_fields["max_side"].default
+    if is_shrinking_wanted or shrinking <= _HARMLESS_SHRINKING:
         return False
     return True if shrinking > _DESTRUCTIVE_SHRINKING or is_strip(pixels) else None
 
