@@ -22,6 +22,8 @@ RECORDING = os.environ.get("RECORD_RELEASED_FORMAT")
 DELIBERATE_CHANGES = [
     # The release wrote each label over its line of text. The picture's size and format are still compared.
     (r"ocr|several-graphs", r"\S*/thumbnail/"),
+    # That picture is six pixels wide. With no room for a label, its text goes on a page beside it.
+    (r"test_run_prints_text_and_fills_a_folder\[ocr", r"/written/1/1/size/0 "),
     # The release refused any query, and a query now holds options.
     (r"test_each_post_route_answers_as_before\[classify", r"/predict with a query/"),
 ]
