@@ -64,23 +64,22 @@ def run(
     with open_task(deployment) as task:
         run_start = time.perf_counter()
         arguments = inputs or []
-        videos = [
-            argument
-            for argument in arguments
-            if isinstance(task.item_reader(), ImageReader) and is_video_input(argument, output)
-        ]
+        takes_images = isinstance(task.item_reader(), ImageReader)
+        videos = [argument for argument in arguments if takes_images and is_video_input(argument, output)]
         if every > 1 and not videos:
             raise ConfigError("--every skips frames of a video, and no INPUT is one")
         others = [argument for argument in arguments if argument not in videos]
-        items = _check_and_read_inputs(task, others, output) if others or not videos else []
+        has_only_videos = bool(videos) and not others
+        items = [] if has_only_videos else _check_and_read_inputs(task, others, output)
         video_outputs = output_files(videos, output, len(videos) + len(items))
         if task.api == "chat":
             run_prompt(task, items[0], output, as_json)
             return
 
-        failures = run_items(task, items, output, as_json, deployment.has_dumps) if others or not videos else 0
+        failures = 0 if has_only_videos else run_items(task, items, output, as_json, deployment.has_dumps)
         for video, video_output in zip(videos, video_outputs, strict=True):
-            failures += not run_video(task, video, video_output, as_json, every)
+            if not run_video(task, video, video_output, as_json, every):
+                failures += 1
         # If the only item has failed, its error stays the last line.
         if len(items) + len(videos) > 1 or not failures:
             load_seconds = run_start - load_start

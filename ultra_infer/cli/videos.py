@@ -191,11 +191,9 @@ def _print_as_text(task: Task[Any, Any], frame: Image.Image, result: Any) -> Non
 
 def _stem_of(source: str) -> str:
     """Return the start of an output file's name. That of a camera or a stream is made of its name's letters."""
-    return (
-        re.sub(r"\W+", "-", video.name_of(source)).strip("-")
-        if video.is_camera_or_stream(source)
-        else Path(source).stem
-    )
+    if video.is_camera_or_stream(source):
+        return re.sub(r"\W+", "-", video.name_of(source)).strip("-")
+    return Path(source).stem
 
 
 @contextmanager

@@ -93,12 +93,10 @@ def page_count(file: DocumentFile, limits: PageLimits | None = None, dpi: float 
         if not is_pdf(stream) or _is_image(stream):
             return 0
         with _open_pdf(stream, name) as pdf:
-            if len(pdf) > limits.pages:
-                raise InputError(f"{name} has {len(pdf):,} pages, and the limit is {limits.pages:,}")
+            _check_page_count(len(pdf), limits.pages, name)
             if math.isfinite(limits.pixels):
-                _check_total_pixels(
-                    sum(math.prod(_size_of(pdf, index, dpi)) for index in range(len(pdf))), limits, name
-                )
+                areas = [math.prod(_size_of(pdf, index, dpi)) for index in range(len(pdf))]
+                _check_total_pixels(sum(areas), limits, name)
             return len(pdf)
 
 
@@ -149,8 +147,7 @@ def too_many_pages(name: str, count: int) -> InputError:
 
 
 def _page_index(pdf: Any, number: int | None, name: str) -> int:
-    if len(pdf) > MAX_PAGES:
-        raise InputError(f"{name} has {len(pdf):,} pages, and the limit is {MAX_PAGES:,}")
+    _check_page_count(len(pdf), MAX_PAGES, name)
     if number is None and len(pdf) > 1:
         raise too_many_pages(name, len(pdf))
     if (number or 1) > len(pdf):
@@ -180,6 +177,11 @@ def _scale_of_scan(page: Any) -> float:
     if area < _SCAN_COVERAGE * math.prod(page.get_size()):
         return math.inf
     return math.sqrt(math.prod(only.get_px_size()) / area)
+
+
+def _check_page_count(count: int, limit: int, name: str) -> None:
+    if count > limit:
+        raise InputError(f"{name} has {count:,} pages, and the limit is {limit:,}")
 
 
 def _check_total_pixels(pixels: int, limits: PageLimits, name: str) -> None:

@@ -109,7 +109,11 @@ def _fixed_point_taps(source: int, target: int, is_across: bool) -> tuple[Array,
 
 
 def _blend(pixels: Array, rows: Array, row_weights: Array, columns: Array, byte_weights: Array) -> Array:
-    """Return the bytes of some target rows. Of the 22 bits that the weights add, 4, 16 and 2 are dropped in turn."""
+    """Return the bytes of some target rows, blended across and then down.
+
+    Each of the two weights has 11 bits of fraction. OpenCV shifts those 22 bits out in three steps and rounds only in
+    the last, and the same steps are needed to get the same bytes.
+    """
     needed_rows, places = np.unique(rows, return_inverse=True)
     source_rows = pixels.take(needed_rows, 0)
     across = source_rows.take(columns[0], 1).view(np.uint8) * byte_weights[0]

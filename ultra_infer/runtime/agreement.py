@@ -10,7 +10,8 @@ from ultra_infer.ir.tensor import Array, dtype_kind
 TOLERANCES = {"fp64": 1e-3, "fp32": 1e-3, "fp16": 2e-2, "bf16": 8e-2, "int8": 0.15, "int4": 0.15}
 """The largest `relative_error` at which two engines count as giving the same answer."""
 
-_QUANTISED_PRECISIONS = ("int8", "int4")
+QUANTISED_PRECISIONS = ("int8", "int4")
+
 _SMALLEST_MAGNITUDE = 1e-3
 """Differences are divided by at least this, so that rounding noise around an all-zero output is no large error."""
 
@@ -37,7 +38,7 @@ def error_at(precision: str, got: Sequence[Array], expected: Sequence[Array]) ->
     length of the difference over the length of the output counts instead, if that is smaller.
     """
     error = relative_error(got, expected)
-    if precision not in _QUANTISED_PRECISIONS or math.isinf(error):
+    if precision not in QUANTISED_PRECISIONS or math.isinf(error):
         return error
     return min(error, max(map(_error_in_length, got, expected), default=0.0))
 

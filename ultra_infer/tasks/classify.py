@@ -57,13 +57,13 @@ class Classifier(ImageTask[Classification]):
     def __init__(self, plan: Plan) -> None:
         problem_type = plan.config(huggingface.CONFIG_FILE).get("problem_type")
         defaults = {"activation": "sigmoid"} if problem_type == "multi_label_classification" else {}
-        self.options = plan.parse_options(ClassifyOptions, defaults)
+        options = plan.parse_options(ClassifyOptions, defaults)
         signature = plan.graphs.signature(MAIN)
         export = ultralytics.read_export_if_any(ultralytics.metadata_in(plan.folder) or signature.metadata)
         if export:
             export.require_kind([ultralytics.CLASSES])
         steps = export.crop_steps(signature.inputs[0].shape or ()) if export else None
-        super().__init__(plan, find_preprocessor(plan, steps), self.options)
+        super().__init__(plan, find_preprocessor(plan, steps), options)
 
         self._labels = Labels(find_labels(plan, export.labels if export else None))
         shape = self._outputs[0].shape

@@ -66,13 +66,15 @@ class ImageReader(ItemReader):
     def split_row(self, row: Mapping[str, Any], base: Path) -> dict[str, dict[str, Any]]:
         """Return a row for each page of a document, unless the row names one."""
         pages = []
-        if row.get("file") and "page" not in row and self.columns is ImageColumns:
+        if row.get("file") and "page" not in row:
             pages = self._pages_if_readable(Item(base / row["file"]))
-        return {f"#page={page.place['page']}": {**row, **page.place} for page in pages} or {"": dict(row)}
+        if not pages:
+            return super().split_row(row, base)
+        return {f"#page={page.place['page']}": {**row, **page.place} for page in pages}
 
     def from_row(self, row: Mapping[str, Any], base: Path) -> Item:
         item = super().from_row(row, base)
-        if "page" in row and self.columns is ImageColumns:
+        if "page" in row:
             return replace(item, value=documents.DocumentPage(item.value, row["page"]))
         return item
 

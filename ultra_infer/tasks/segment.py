@@ -112,13 +112,13 @@ class Segmenter(ImageTask[Segmentation]):
     tuning = SegmenterTuning()
 
     def __init__(self, plan: Plan) -> None:
-        self.options = plan.parse_options(SegmentOptions)
+        options = plan.parse_options(SegmentOptions)
         signature = plan.graphs.signature(MAIN)
         export = ultralytics.read_export_if_any(ultralytics.metadata_in(plan.folder) or signature.metadata)
         if export:
             export.require_kind([ultralytics.LABEL_MAP])
         steps = export.letterbox_steps(signature.inputs[0].shape or (), any_size=not plan.shapes) if export else None
-        super().__init__(plan, find_preprocessor(plan, steps), self.options)
+        super().__init__(plan, find_preprocessor(plan, steps), options)
 
         names = find_labels(plan, export.labels if export else None)
         if export and names and len(names) == 1:  # Such a model's label map has 1 for its class, and 0 elsewhere.

@@ -26,6 +26,7 @@ class Config(nn.Config):
     backbone_config: dict[str, Any] | None = None
     backbone: None = None
     batch_norm_eps: float = Field(1e-5, ge=1e-5, le=1e-5)
+    """Only this value is taken, since `nn.ConvBatchNorm` has no other."""
     layer_norm_eps: PositiveFloat = 1e-5
     is_encoder_decoder: bool = True
 

@@ -6,10 +6,9 @@ from typing import Any
 import numpy as np
 
 from ultra_infer.ir.tensor import Array, dtype_kind
-from ultra_infer.runtime.agreement import TOLERANCES
+from ultra_infer.runtime.agreement import QUANTISED_PRECISIONS, TOLERANCES
 
 _PRECISION_OF_DTYPE = {"float64": "fp64", "float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
-_QUANTISED_PRECISIONS = ("int8", "int4")
 _QUANTISED_DTYPES = ("int4", "uint4", "int8", "uint8", "int16", "uint16")
 
 _SHARE_OF_LARGEST_VALUE = 0.05
@@ -51,7 +50,7 @@ def _is_close(got: Array, expected: Array, precision: str) -> bool:
 
 def is_measured(dtype: np.dtype[Any], precision: str) -> bool:
     """Return whether values of a type can be near each other. Indices, flags and text are either equal or not."""
-    return dtype_kind(dtype) == "float" or (precision in _QUANTISED_PRECISIONS and dtype.name in _QUANTISED_DTYPES)
+    return dtype_kind(dtype) == "float" or (precision in QUANTISED_PRECISIONS and dtype.name in _QUANTISED_DTYPES)
 
 
 def wrong_values(got: Array, expected: Array, precision: str) -> Array:

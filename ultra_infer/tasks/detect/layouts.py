@@ -15,6 +15,7 @@ from ultra_infer.base.errors import ModelError
 from ultra_infer.base.settings import SettingError
 from ultra_infer.ir.tensor import Array
 from ultra_infer.media.preprocess import Placement
+from ultra_infer.tasks.classification import scores_of
 
 LayoutName: TypeAlias = Literal["yolov5", "yolov8", "end_to_end", "paddle", "detr", "rt_detr", "ultralytics_detr"]
 
@@ -72,10 +73,19 @@ def _read_yolov8(outputs: Sequence[Array], placement: Placement) -> RawDetection
     boxes = placement.to_picture(_centres_to_corners(columns[:4].T))
     class_scores = columns[4:]
     scores = class_scores.max(0)
-    # This gives what `argmax(0)` does, which would first transpose all the scores.
-    ranks = np.arange(len(class_scores), 0, -1, dtype=np.min_scalar_type(len(class_scores)))
-    classes = len(class_scores) - ((class_scores == scores) * ranks[:, None]).max(0).astype(np.intp)
-    return RawDetections(boxes, scores, classes)
+    return RawDetections(boxes, scores, _first_row_with(scores, class_scores))
+
+
+def _first_row_with(values: Array, matrix: Array) -> Array:
+    """Return, for each column, the first row that has that column's value.
+
+    For the columns' maxima this is `matrix.argmax(0)`, which is slower since it transposes the matrix first.
+    """
+    row_count = len(matrix)
+    # Each row gets its distance from the end, so the first row that matches has the largest number.
+    distances = np.arange(row_count, 0, -1, dtype=np.min_scalar_type(row_count))
+    largest_distances = ((matrix == values) * distances[:, None]).max(0)
+    return np.asarray(row_count - largest_distances.astype(np.intp))
 
 
 def _read_end_to_end(outputs: Sequence[Array], placement: Placement) -> RawDetections:
@@ -97,7 +107,7 @@ def _read_detr(outputs: Sequence[Array], placement: Placement) -> RawDetections:
     exponentials = np.exp(logits - logits.max(1, keepdims=True))
     softmax = exponentials / exponentials.sum(1, keepdims=True)
     class_scores = softmax[:, :-1]
-    boxes = placement.to_picture(_centres_to_corners(relative_boxes) * np.tile(placement.input, 2))
+    boxes = _relative_to_picture(relative_boxes, placement)
     return RawDetections(boxes, class_scores.max(1), class_scores.argmax(1))
 
 
@@ -107,18 +117,25 @@ def _read_rt_detr(outputs: Sequence[Array], placement: Placement) -> RawDetectio
     query_count, class_count = logits.shape
     best = np.argsort(-logits.ravel(), kind="stable")[:query_count]
     queries, classes = np.divmod(best, class_count)
-    boxes = placement.to_picture(_centres_to_corners(relative_boxes[queries]) * np.tile(placement.input, 2))
-    scores = 0.5 * (1 + np.tanh(logits[queries, classes] / 2))  # This form of the sigmoid cannot overflow.
-    return RawDetections(boxes, np.where(np.isnan(logits).any(), np.nan, scores), classes)
+    boxes = _relative_to_picture(relative_boxes[queries], placement)
+    scores = scores_of(logits[queries, classes], "sigmoid")
+    if np.isnan(logits).any():  # Sorting puts NaN last, where the task would not see it.
+        scores[:] = np.nan
+    return RawDetections(boxes, scores, classes)
 
 
 def _read_ultralytics_detr(outputs: Sequence[Array], placement: Placement) -> RawDetections:
     """Read rows of a centred box in fractions of the input's size, and then (score, class) or each class's score."""
     rows = outputs[0]
-    boxes = placement.to_picture(_centres_to_corners(rows[:, :4]) * np.tile(placement.input, 2))
+    boxes = _relative_to_picture(rows[:, :4], placement)
     if rows.shape[1] == _END_TO_END_FIELDS and (rows[:, 5] % 1 == 0).all():
         return RawDetections(boxes, scores=rows[:, 4], classes=rows[:, 5])
     return RawDetections(boxes, rows[:, 4:].max(1), rows[:, 4:].argmax(1))
+
+
+def _relative_to_picture(boxes: Array, placement: Placement) -> Array:
+    """Convert centred boxes in fractions of the input's size to corners in the picture's pixels."""
+    return placement.to_picture(_centres_to_corners(boxes) * np.tile(placement.input, 2))
 
 
 def _centres_to_corners(boxes: Array) -> Array:

@@ -63,19 +63,26 @@ class PageReader:
     def read(self, pixels: Array, options: OcrOptions, batch_size: int) -> Reading:
         """Return the lines of text in a picture, without those that are blank or score too low."""
         with_tiles = tiling.choice_by_size(pixels, options)
-        page = corners = None
-        if not (with_tiles and tiling.is_strip(pixels)):
-            page = detection.make_page(pixels, options.max_side)
-            corners = self._detector.find_lines(page.pixels, options)
-            if not (tiling.has_small_lines(corners) if with_tiles is None else with_tiles):
-                return self._read_lines(page, corners, options, batch_size)
+        if with_tiles and tiling.is_strip(pixels):  # Shrinking leaves nothing of a strip, not even headlines.
+            return self._read_in_tiles(pixels, None, options, batch_size)
 
+        page = detection.make_page(pixels, options.max_side)
+        corners = self._detector.find_lines(page.pixels, options)
+        if with_tiles is None:
+            with_tiles = tiling.has_small_lines(corners)
+        if not with_tiles:
+            return self._read_lines(page, corners, options, batch_size)
+
+        headlines = self._read_lines(page, tiling.large_lines(corners), options, batch_size)
+        return self._read_in_tiles(pixels, headlines, options, batch_size)
+
+    def _read_in_tiles(self, pixels: Array, headlines: Reading | None, options: OcrOptions, batch_size: int) -> Reading:
+        """Read a picture at its full size. `headlines` are the large lines that were read on the shrunken one."""
+        corners = self._detector.find_lines(pixels, options, in_tiles=True)
+        if headlines is not None:
+            corners = tiling.with_headlines(corners, headlines)
         full_page = Page(pixels, scale=np.ones(2), margin=0)
-        small_lines = self._detector.find_lines(pixels, options, in_tiles=True)
-        if page is not None and corners is not None:
-            headlines = self._read_lines(page, tiling.large_lines(corners), options, batch_size)
-            small_lines = tiling.with_headlines(small_lines, headlines)
-        return self._read_lines(full_page, small_lines, options, batch_size, split_long_lines=True)
+        return self._read_lines(full_page, corners, options, batch_size, split_long_lines=True)
 
     def _read_lines(
         self, page: Page, corners: Array, options: OcrOptions, batch_size: int, split_long_lines: bool = False

@@ -48,7 +48,10 @@ def ctc_decode(probabilities: Array, characters: Sequence[str]) -> tuple[str, fl
 
 
 def split_at_gaps(line: Array, widest_ratio: float) -> list[Array]:
-    """Cut a line into pieces that are at most `widest_ratio` times as wide as high, each at its blankest late place."""
+    """Cut a line into pieces that are at most `widest_ratio` times as wide as high.
+
+    Each cut is made where the second half of a piece has the least contrast, which is usually between two words.
+    """
     height = len(line)
     widest = max(int(widest_ratio * height), 2)
     if line.shape[1] <= widest:

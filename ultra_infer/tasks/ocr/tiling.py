@@ -39,11 +39,13 @@ def choice_by_size(pixels: Array, options: OcrOptions) -> bool | None:
     is_shrinking_wanted = options.max_side < OcrOptions.model_fields["max_side"].default
     if is_shrinking_wanted or shrinking <= _HARMLESS_SHRINKING:
         return False
-    return True if shrinking > _DESTRUCTIVE_SHRINKING or is_strip(pixels) else None
+    if shrinking > _DESTRUCTIVE_SHRINKING or is_strip(pixels):
+        return True
+    return None
 
 
 def has_small_lines(corners: Array) -> bool:
-    """Tell whether many of a shrunken page's lines are too small to be read well. So may those that were not found."""
+    """Tell whether many of a shrunken page's lines are too small to be read well, or none was found at all."""
     return not len(corners) or bool(np.mean(_heights(corners) < _SMALL_LINE) > _SHARE_OF_SMALL_LINES)
 
 

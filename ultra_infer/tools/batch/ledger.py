@@ -25,6 +25,9 @@ VERSION = 1
 """The version of the output's format. It is stored in the job file."""
 _SECONDS_BETWEEN_SYNCS = 5
 
+_KEY_WITHOUT_PAGE = "substr(key, 1, instr(key || '#page=', '#page='))"
+"""The SQL for a key up to its `#page=`, or for all of it. Sorted as text, page 10 would come before page 2."""
+
 _CREATE_ROWS_TABLE = """
     CREATE TABLE rows (
         key PRIMARY KEY,  -- The row's key, as JSON.
@@ -116,7 +119,7 @@ class Ledger:
 
         A folder is listed in no fixed order, so its rows are sorted by key. The pages of one file keep their order.
         """
-        order = "substr(key, 1, instr(key || '#page=', '#page=')), rowid" if sort_by_key else "rowid"
+        order = f"{_KEY_WITHOUT_PAGE}, rowid" if sort_by_key else "rowid"
         for key, fields in self._index.execute(f"SELECT key, input FROM rows WHERE NOT done ORDER BY {order}"):
             yield Row(json.loads(key), json.loads(fields))
 
