@@ -33,6 +33,10 @@ class OpenVinoBackend(ui.Backend):
     thread_safe = True
     defects = DEFECTS
     judge_rank = 30  # Its optimiser cannot be switched off, so it is asked last.
+    input_errors = (
+        r"shape_inference/|Shape inference input shapes|new dims are undefined",
+        r"out of (bounds|range)|exceeds? (data size|the axis)",
+    )
 
     @classmethod
     def probe(cls, option: ui.RuntimeOption) -> ui.Probe:

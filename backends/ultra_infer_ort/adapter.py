@@ -41,6 +41,10 @@ class OrtBackend(ui.Backend):
     defects = DEFECTS
     judge_rank = 10
     judge_settings: ClassVar[Mapping[str, Any]] = {"plain": True}
+    input_errors = (
+        r"INVALID_ARGUMENT|[Oo]ut of (range|bounds)|division by zero|greater than specified axis",
+        r"Attempting to broadcast|cannot broadcast|[Dd]imension mismatch|mismatched dimensions|cannot be reshaped",
+    )
 
     @classmethod
     def probe(cls, option: ui.RuntimeOption) -> ui.Probe:

@@ -19,6 +19,10 @@ class ReferenceBackend(ui.Backend):
 
     defects = DEFECTS
     judge_rank = 20
+    input_errors = (
+        r"out of (range|bounds)|divided by zero|but the axis has|does not fit into",
+        r"could not be broadcast|mismatch|must match exactly|cannot reshape",
+    )
 
     @classmethod
     def probe(cls, option: ui.RuntimeOption) -> ui.Probe:

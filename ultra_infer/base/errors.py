@@ -39,6 +39,10 @@ class InferenceError(UltraInferError, RuntimeError):
     """A run failed inside the engine, or the runtime can no longer run."""
 
 
+class RejectedInputError(InferenceError):
+    """A run failed on the inputs' own values or shapes, such as an index that is out of range."""
+
+
 class AccuracyWarning(UserWarning):
     """The engine is known to deviate from the ONNX specification on this model."""
 

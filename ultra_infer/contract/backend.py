@@ -98,6 +98,8 @@ class Backend(ABC):
     """When to ask this backend, on the CPU, to check another's answer: the lowest first. With None, it never is."""
     judge_settings: ClassVar[Mapping[str, Any]] = {}
     """Its `backend_options` as a judge. They should switch off the optimiser, and all lowering that is for speed."""
+    input_errors: ClassVar[Sequence[str]] = ()
+    """Regular expressions for the engine's errors that blame an input's values or shapes. A server answers them 400."""
 
     @abstractmethod
     def init(self, option: RuntimeOption) -> None:

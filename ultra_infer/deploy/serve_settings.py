@@ -20,3 +20,5 @@ class ServeSettings(StrictModel):
     """The most pixels that those pages may have together."""
     concurrency: int = Field(1, ge=1, le=64)
     """How many batches run at once. A language model runs batch_size generations at once instead."""
+    timeout_s: float = Field(600, gt=0, le=86_400)
+    """How long a request may run without progress, such as a token or a page, before its worker is restarted."""

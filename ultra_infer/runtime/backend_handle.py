@@ -5,13 +5,14 @@ It lets no call in after `close` or a `fork`, and only one at a time unless the 
 
 import ctypes
 import os
+import re
 import threading
 import time
 import weakref
 from types import TracebackType
 from typing import Protocol, TypeVar
 
-from ultra_infer.base.errors import InferenceError, UltraInferError
+from ultra_infer.base.errors import InferenceError, RejectedInputError, UltraInferError
 from ultra_infer.contract.backend import Backend
 
 UNWRAPPED_ERRORS = (UltraInferError, Warning, MemoryError)
@@ -47,6 +48,7 @@ class BackendHandle:
     def __init__(self, name: str, backend: Backend) -> None:
         self._name = name
         self._backend: Backend | None = backend
+        self._input_errors = backend.input_errors
         self._lock = None if backend.thread_safe else threading.RLock()
         # One item for each call under way. append and pop are atomic, and cheaper than a lock around a count.
         self._active_calls: list[None] = []
@@ -83,7 +85,9 @@ class BackendHandle:
             self._lock.release()
         self._active_calls.pop()
         if isinstance(error, Exception) and not isinstance(error, UNWRAPPED_ERRORS):
-            raise InferenceError(f"{self._name} failed: {message_of(error)}") from error
+            blames_input = any(re.search(pattern, str(error)) for pattern in self._input_errors)
+            error_class = RejectedInputError if blames_input else InferenceError
+            raise error_class(f"{self._name} failed: {message_of(error)}") from error
 
     def close(self) -> None:
         """Wait for the calls that are under way, then close the backend. A second call does nothing."""

@@ -1,6 +1,6 @@
-"""The HTTP server. docs/serving.md describes its routes.
+"""The server. docs/serving.md describes its routes.
 
-A request is matched to a route in `app.py`, and checked and counted in `endpoint.py`. The route's handler parses it and
-puts it in a model's queue (`batcher.py`), whose threads run it on the task (`work.py`). The handlers are in
-`openai_api/`, `model_routes.py` and `inference_protocol.py`.
+The front end matches a request to a route in `app.py`, and checks and counts it in `endpoint.py`. The route's handler
+parses it and puts it in a model's queue (`batcher.py`). The queue's threads send batches to that model's worker process
+(`worker/`), which `supervisor.py` keeps alive. Only a worker imports an engine or a user's code.
 """

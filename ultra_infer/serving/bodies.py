@@ -4,6 +4,10 @@ import zlib
 
 from ultra_infer.serving.errors import RequestError
 
+BODY_TIMEOUT_SECONDS = 30
+"""The longest pause within a body."""
+SLOWEST_BYTES_PER_SECOND = 4096
+
 _MAX_COUNT_DIGITS = 29
 _GZIP_OR_ZLIB = zlib.MAX_WBITS | 32
 """With these window bits, zlib tells the two formats apart by their header."""

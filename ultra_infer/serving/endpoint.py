@@ -1,7 +1,6 @@
 """What every route does around its handler: check the API key, answer an error, clean up, and record the metrics."""
 
 import asyncio
-import hmac
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
@@ -11,7 +10,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from ultra_infer.serving.context import RequestContext
-from ultra_infer.serving.errors import CLIENT_HUNG_UP, RequestError, error_reply
+from ultra_infer.serving.errors import CLIENT_HUNG_UP, error_reply
 from ultra_infer.serving.fields import RequestFields
 from ultra_infer.serving.service import ModelService
 
@@ -61,38 +60,20 @@ class RouteEndpoint:
             if not context.client_hung_up:
                 raise
         finally:
-            self._record_metrics(context.model_name, status, start)
+            seconds = time.perf_counter() - start
+            self.service.metrics.record_request(context.model_name, self.route.handler.__name__, status, seconds)
 
     async def _respond(self, context: RequestContext) -> Response:
         """Return the handler's response, or the reply for whatever error it raised."""
         request = context.request
         try:
             if self.route.needs_key:
-                self._check_api_key(request.headers.get("authorization", ""))
-            if self.service.stopping and request.method == "POST":
-                raise RequestError(503, "the server is stopping", "stopping")
+                self.service.access.check_api_key(request.headers.get("authorization", ""))
+            if request.method == "POST":
+                self.service.check_not_stopping()
             return await self.route.handler(context)
         except Exception as error:
-            path = request.scope["path"].removeprefix(request.scope["root_path"])
-            response = error_reply(path, error)
+            response = error_reply(request.scope, error)
             # Dropping the traceback frees the body now. Its frames hold the body in a reference cycle.
             error.__traceback__ = None
             return response
-
-    def _check_api_key(self, authorization: str) -> None:
-        """Raise a 401 if the server has an API key, and this Authorization header does not carry it."""
-        api_key = self.service.api_key
-        if api_key is None:
-            return
-        scheme, _, token = authorization.partition(" ")
-        # Starlette decodes headers as latin-1, so encoding them as that gives the raw bytes back.
-        if scheme.lower() != "bearer" or not hmac.compare_digest(token.strip().encode("latin-1"), api_key.encode()):
-            message = "the API key is missing or wrong. Send 'Authorization: Bearer KEY'."
-            raise RequestError(401, message, "invalid_api_key")
-
-    def _record_metrics(self, model_name: str, status: int, start: float) -> None:
-        metrics = self.service.metrics
-        route_name = self.route.handler.__name__
-        metrics.requests.labels(model_name, route_name, status).inc()
-        if status == 200:
-            metrics.request_seconds.labels(model_name, route_name).observe(time.perf_counter() - start)

@@ -3,8 +3,8 @@
 import logging
 from typing import Any
 
-from starlette.exceptions import HTTPException
 from starlette.responses import Response
+from starlette.types import Scope
 
 from ultra_infer.base.errors import ConfigError, ContextLengthError, InputError, UltraInferError, UnsupportedError
 from ultra_infer.base.settings import SettingError
@@ -18,11 +18,13 @@ CLIENT_HUNG_UP = 499
 
 _HEADERS_BY_STATUS = {
     401: {"WWW-Authenticate": "Bearer"},
+    408: {"Connection": "close"},
     429: {"Retry-After": "1"},
     503: {"Retry-After": "1"},
 }
 _OPENAI_TYPE_BY_STATUS = {
     401: "authentication_error",
+    403: "permission_error",
     429: "rate_limit_error",
     500: "server_error",
     503: "server_error",
@@ -42,6 +44,9 @@ class RequestError(Exception):
         self.code = code
         self.param = param
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RequestError, (self.status, str(self), self.code, self.param)
+
     def openai_body(self) -> dict[str, Any]:
         """Return the error as OpenAI's API writes it."""
         error_type = _OPENAI_TYPE_BY_STATUS.get(self.status, "invalid_request_error")
@@ -52,8 +57,6 @@ def as_request_error(error: Exception) -> RequestError:
     """Return what the client is told about an exception. One that is not the client's fault is also logged."""
     if isinstance(error, RequestError):
         return error
-    if isinstance(error, HTTPException):
-        return RequestError(error.status_code, error.detail)
     if isinstance(error, SettingError):
         param = str(error.key[0]) if error.key else None
         return RequestError(400, str(error), param=param)
@@ -66,14 +69,16 @@ def as_request_error(error: Exception) -> RequestError:
     logger.error("a request failed: %s: %s", type(error).__name__, error, exc_info=error)
     if isinstance(error, UserCodeError):
         return RequestError(500, f"{error.summary}. The server's log has the traceback.")
+    if isinstance(error, MemoryError):
+        return RequestError(500, "the server ran out of memory for this request", "out_of_memory")
     if isinstance(error, UltraInferError):
         return RequestError(500, str(error))
     return RequestError(500, "the server failed; its log says why")
 
 
-def error_reply(path: str, error: Exception) -> Response:
+def error_reply(scope: Scope, error: Exception) -> Response:
     """Return the response for an exception: in the Open Inference Protocol's shape under /v2, and else in OpenAI's."""
+    path = scope["path"].removeprefix(scope.get("root_path", ""))
     request_error = as_request_error(error)
     body = {"error": str(request_error)} if path.startswith("/v2") else request_error.openai_body()
-    headers = error.headers if isinstance(error, HTTPException) else _HEADERS_BY_STATUS.get(request_error.status)
-    return json_reply(body, request_error.status, headers)
+    return json_reply(body, request_error.status, _HEADERS_BY_STATUS.get(request_error.status))

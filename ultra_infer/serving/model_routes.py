@@ -1,43 +1,21 @@
-"""The handlers under /v1 that do not generate text: the list of models, embeddings, and predict."""
+"""The handlers under /v1/models: what each model is, and its result for one item."""
 
-import base64
-import inspect
+import json
 import time
-from typing import Annotated, Any, Literal
+from dataclasses import asdict, replace
+from typing import Any
 
-from pydantic import Field, PositiveInt
 from starlette.responses import Response
 
-from ultra_infer.ir.tensor import Array
 from ultra_infer.media.documents import PageLimits
 from ultra_infer.serving.context import RequestContext
-from ultra_infer.serving.errors import RequestError
-from ultra_infer.serving.fields import RequestFields
-from ultra_infer.serving.predictions import Prediction
+from ultra_infer.serving.forms import is_form, is_json_type, parse_form
 from ultra_infer.serving.replies import json_reply
-from ultra_infer.serving.service import ServedModel
-from ultra_infer.serving.work import TextsToEmbed
-from ultra_infer.tasks.call_options import parse_query
+from ultra_infer.serving.served_model import ServedModel
+from ultra_infer.serving.worker.prediction_requests import Prediction
 from ultra_infer.tasks.items import Body
 
 _SERVER_START_TIME = int(time.time())
-
-
-class EmbeddingRequest(RequestFields):
-    """A request for the vectors of one or more texts."""
-
-    ignored_fields = ("user",)
-
-    model: str
-    input: str | Annotated[list[str], Field(min_length=1, max_length=2048)]
-    encoding_format: Literal["float", "base64"] = "float"
-    dimensions: PositiveInt | None = None
-    prompt_name: str | None = None
-    """Which of the model's prompts goes before each text. OpenAI's API lacks this field."""
-
-    def texts(self) -> list[str]:
-        """Return the texts as a list, even if the request has only one."""
-        return [self.input] if isinstance(self.input, str) else self.input
 
 
 async def list_models(context: RequestContext) -> Response:
@@ -47,75 +25,63 @@ async def list_models(context: RequestContext) -> Response:
 
 
 async def retrieve_model(context: RequestContext) -> Response:
-    """Reply with one model's task, backend and precision."""
+    """Reply with one model's task, and what it runs on."""
     model = context.find_model(context.request.path_params["name"])
     return json_reply(_describe_model(model))
 
 
-async def embeddings(context: RequestContext) -> Response:
-    """Reply with a vector for each text."""
-    request = EmbeddingRequest.from_body(await context.read_body(context.service.max_body_bytes))
-    model = context.find_model(request.model, api="embeddings")
-
-    texts = request.texts()
-    parameters = inspect.signature(model.task.batch_predict).parameters
-    if request.prompt_name is not None and "prompt_name" not in parameters:
-        raise RequestError(400, f"{model.name} has no prompts", "unsupported_parameter", "prompt_name")
-    shortened = request.dimensions if "dimensions" in parameters else None
-    work = TextsToEmbed(texts, request.prompt_name, shortened)
-    vectors, token_count = await model.queue.submit(work, item_count=len(texts))
-    dimensions = len(vectors[0])
-    if request.dimensions is not None and request.dimensions != dimensions:
-        message = f"{model.name} gives {dimensions} dimensions, and cannot give {request.dimensions}"
-        raise RequestError(400, message, "unsupported_parameter", "dimensions")
-
-    data = [
-        {"object": "embedding", "index": index, "embedding": _encode_vector(vector, request.encoding_format)}
-        for index, vector in enumerate(vectors)
-    ]
-    context.service.metrics.tokens.labels(model.name, "prompt").inc(token_count)
-    usage = {"prompt_tokens": token_count, "total_tokens": token_count}
-    return json_reply({"object": "list", "model": model.name, "data": data, "usage": usage})
+async def model_interface(context: RequestContext) -> Response:
+    """Reply with what a model takes and gives, from which the page makes its form."""
+    facts = context.find_model(context.request.path_params["name"]).facts
+    return json_reply({"api": facts.api, **facts.interface})
 
 
 async def predict(context: RequestContext) -> Response:
-    """Reply with a task's result for the item in the body: as JSON, or as a PNG if the result is a picture.
+    """Reply with a task's result for the item in the body: as JSON, or as a PNG if the result is a picture."""
+    return await _run_item(context, is_preview=False)
 
-    The query holds options for this request alone.
-    """
+
+async def preview(context: RequestContext) -> Response:
+    """Reply with the same result for the page: as data, as text, and drawn."""
+    return await _run_item(context, is_preview=True)
+
+
+async def _run_item(context: RequestContext, is_preview: bool) -> Response:
+    """Run the item in the body. The query, and a form's other fields, hold options for this request alone."""
     request = context.request
     model = context.find_model(request.path_params["name"], api="predict")
+    limits = model.limits
 
-    task = model.task
-    options = parse_query(task.Options, request.query_params.multi_items(), task.request_text_options)
-    task.using_options(options)  # This refuses a wrong option before the body is read.
-    content_type = request.headers.get("content-type", "").lower()
-    if content_type.startswith("multipart/"):
-        raise RequestError(415, "the body must be the file itself, not a form. With curl, use --data-binary @FILE.")
+    data = await context.read_body(limits.max_body_bytes)
+    body = Body(data, is_json_type(request.headers.get("content-type", "")), limits.max_tensor_bytes)
+    page_limits = PageLimits(limits.max_pages, limits.max_document_pixels)
+    prediction = Prediction(body, request.query_params.multi_items(), page_limits, is_preview)
+    if is_form(request.headers):
+        prediction = await _unpack_form(context, prediction)
 
-    data = await context.read_body(model.limits.max_body_bytes)
-    body = Body(data, content_type.startswith("application/json"), model.limits.max_tensor_bytes)
-    page_limits = PageLimits(model.limits.max_pages, model.limits.max_document_pixels)
-    # The model's thread also reads the item and encodes the result, so that neither holds up the event loop.
-    response: Response = await model.queue.submit(Prediction(body, options, page_limits))
+    # The worker also reads the item and encodes the result, so that neither holds up the event loop.
+    response: Response = await model.queue.submit(prediction)
     return response
 
 
+async def _unpack_form(context: RequestContext, prediction: Prediction) -> Prediction:
+    form = await parse_form(context.request.headers, prediction.body.data)
+    fields = {name: value if isinstance(value, str) else json.dumps(value) for name, value in form.fields.items()}
+    if not form.files:
+        return replace(prediction, body=replace(prediction.body, data=b""), form_fields=fields)
+    (file,) = form.files.values()
+    body = replace(prediction.body, data=file.content, is_json=file.is_json)
+    return replace(prediction, body=body, query=[*prediction.query, *fields.items()])
+
+
 def _describe_model(model: ServedModel) -> dict[str, Any]:
-    """Return OpenAI's model object, with the task, the backend and the precision added."""
+    """Return OpenAI's model object, with the task and what it runs on added."""
     return {
         "id": model.name,
         "object": "model",
         "created": _SERVER_START_TIME,
         "owned_by": "ultra-infer",
-        "task": model.task.task,
-        "backend": model.task.backend_name,
-        "precision": model.task.precision,
+        "task": model.facts.task,
+        "ready": model.worker.is_ready,
+        **asdict(model.status),
     }
-
-
-def _encode_vector(vector: Array, encoding_format: str) -> Any:
-    """Return a vector as a list of numbers, or as the base64 of its little-endian float32 values."""
-    if encoding_format == "base64":
-        return base64.b64encode(vector.astype("<f4").tobytes()).decode()
-    return vector.tolist()

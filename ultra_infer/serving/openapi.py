@@ -8,24 +8,23 @@ from typing import Any
 from pydantic.json_schema import models_json_schema
 
 from ultra_infer.serving.endpoint import RouteSpec
-from ultra_infer.serving.inference_protocol import MODEL_VERSION
+from ultra_infer.serving.open_inference.metadata import MODEL_VERSION
 from ultra_infer.serving.service import ModelService
-from ultra_infer.tasks.items import ItemReader
+from ultra_infer.serving.worker.facts import SCHEMA_REFERENCE, TaskFacts
 
 _RESPONSES = {"200": {"description": "The answer."}, "default": {"description": "An error."}}
 
 
 def openapi_document(routes: Sequence[RouteSpec], service: ModelService) -> dict[str, Any]:
     """Return the document for these routes. The models' names are its examples, and their tasks add their schemas."""
-    readers = [model.task.item_reader() for model in service.loaded_models() if model.speaks("predict")]
-    item_schemas = list(dict.fromkeys(reader.request_schema for reader in readers if reader.request_schema))
-    body_schemas = [route.body_schema for route in routes if route.body_schema]
-    distinct_schemas = dict.fromkeys([*body_schemas, *item_schemas])
+    body_schemas = dict.fromkeys(route.body_schema for route in routes if route.body_schema)
     references, definitions = models_json_schema(
-        [(schema, "validation") for schema in distinct_schemas], ref_template="#/components/schemas/{model}"
+        [(schema, "validation") for schema in body_schemas], ref_template=SCHEMA_REFERENCE
     )
-    item_references = [references[schema, "validation"] for schema in item_schemas]
-    examples = {"name": list(service.descriptions), "version": [MODEL_VERSION]}
+    schemas = definitions["$defs"]
+    tasks = [model.facts for model in service.loaded_models()]
+    item_body = _item_body(tasks, schemas)
+    examples = {"name": list(service.slots), "version": [MODEL_VERSION]}
 
     paths = {}
     for route in routes:
@@ -36,14 +35,14 @@ def openapi_document(routes: Sequence[RouteSpec], service: ModelService) -> dict
             content = {media_type: {"schema": references[route.body_schema, "validation"]}}
             operation["requestBody"] = {"required": True, "content": content}
         if route.takes_item:
-            operation["requestBody"] = _item_body(item_references, readers)
+            operation["requestBody"] = item_body
         paths[path] = {route.method.lower(): operation}
 
     return {
         "openapi": "3.1.0",
         "info": {"title": "ultra-infer", "version": version("ultra-infer")},
         "paths": paths,
-        "components": {"schemas": definitions["$defs"]},
+        "components": {"schemas": schemas},
     }
 
 
@@ -54,24 +53,29 @@ def _path_parameters(path: str, examples: Mapping[str, list[str]]) -> list[dict[
     ]
 
 
-def _item_body(item_references: list[dict[str, Any]], readers: Sequence[ItemReader]) -> dict[str, Any]:
-    """Describe the body of the predict route, which is a file or JSON.
+def _item_body(tasks: Sequence[TaskFacts], schemas: dict[str, Any]) -> dict[str, Any]:
+    """Describe the body of the predict route, which is a file, JSON or a form. The tasks' own join `schemas`.
 
     If the served tasks take JSON of one schema alone, that is the route's, so that a generated client has its fields.
     """
-    if len(item_references) == 1 and not any(map(_may_take_any_json, readers)):
-        json_schema = item_references[0]
-    else:
-        any_json: dict[str, Any] = {}
-        json_schema = {"anyOf": [*item_references, any_json]}
+    references = []
+    for schema in (dict(task.request_schema) for task in tasks if task.request_schema):
+        schemas |= schema.pop("$defs", {})
+        name = schema["title"]
+        while schemas.setdefault(name, schema) != schema:  # Two tasks have given different schemas one name.
+            name += "_"
+        reference = {"$ref": SCHEMA_REFERENCE.format(model=name)}
+        if reference not in references:
+            references.append(reference)
 
+    json_schema: dict[str, Any] = {"anyOf": [*references, {}]}
+    if len(references) == 1 and not any(task.takes_any_json for task in tasks):
+        json_schema = references[0]
+
+    file = {"type": "string", "format": "binary"}
     content = {
         "application/json": {"schema": json_schema},
-        "application/octet-stream": {"schema": {"type": "string", "format": "binary"}},
+        "application/octet-stream": {"schema": file},
+        "multipart/form-data": {"schema": {"type": "object", "properties": {"file": file}}},
     }
     return {"required": True, "content": content}
-
-
-def _may_take_any_json(reader: ItemReader) -> bool:
-    """Tell whether a reader parses a body itself, with no schema. The default reader takes the body for a file."""
-    return reader.request_schema is None and type(reader).from_body is not ItemReader.from_body

@@ -12,8 +12,10 @@ from starlette.applications import Starlette
 from ultra_infer.base.errors import ModelError
 from ultra_infer.base.settings import StrictModel, parse_settings
 from ultra_infer.deploy.description import Description, describe
+from ultra_infer.serving.access import AccessPolicy, is_loopback, parse_origin
 from ultra_infer.serving.api_key import API_KEY_VARIABLE, validate_api_key
 from ultra_infer.serving.app import create_app
+from ultra_infer.serving.model_slot import ServedSource
 from ultra_infer.serving.server import listen, server_url, until_signal
 from ultra_infer.serving.service import ModelService, descriptions_by_name
 from ultra_infer.tools.cluster import LOCAL, WorkerResources, connected, for_workers
@@ -32,14 +34,15 @@ class _BuilderArguments(StrictModel):
 
     configs: list[str] = Field(min_length=1)
     replicas: PositiveInt = 1
+    cors: list[str] = Field(default_factory=list)
 
 
 def build(arguments: Mapping[str, Any]) -> Any:
     """Return the application for a Ray Serve config file, which names this function as its builder."""
     settings = parse_settings(_BuilderArguments, arguments, ("args",))
     descriptions, needs = for_workers([describe(config, {}) for config in settings.configs])
-    api_key = validate_api_key(os.environ.get(API_KEY_VARIABLE))
-    return _bind_application(descriptions, needs, settings.replicas, api_key)
+    access = AccessPolicy(validate_api_key(os.environ.get(API_KEY_VARIABLE)), tuple(map(parse_origin, settings.cors)))
+    return _bind_application(descriptions, needs, settings.replicas, access)
 
 
 def serve(
@@ -50,12 +53,14 @@ def serve(
     host: str,
     port: int,
     tell: Callable[[str], object],
+    cors_origins: Sequence[str] = (),
 ) -> None:
     """Deploy the models on Ray Serve, and remove them again at SIGTERM or Ctrl-C.
 
     `address` is that of a Ray cluster, or 'local' to start one. `tell` gets each line of status.
     """
     descriptions, needs = for_workers(list(descriptions_by_name(descriptions).values()))
+    access = AccessPolicy(api_key, tuple(cors_origins), is_loopback(host))
     if address == LOCAL:
         port = _free_port(host, port)
 
@@ -65,7 +70,7 @@ def serve(
 
         ray_serve.start(http_options={"host": host, "port": port})
         try:
-            _start_replicas(descriptions, needs, replicas, api_key)
+            _start_replicas(descriptions, needs, replicas, access)
             tell(f"Listening on {server_url(host, port)}, with {replicas} replicas on Ray Serve")
             tell("Ready")
             threading.Event().wait()  # Only a signal ends this.
@@ -80,24 +85,24 @@ def _free_port(host: str, port: int) -> int:
 
 
 def _start_replicas(
-    descriptions: Sequence[Description], needs: WorkerResources, replicas: int, api_key: str | None
+    descriptions: Sequence[Description], needs: WorkerResources, replicas: int, access: AccessPolicy
 ) -> None:
     from ray import serve as ray_serve
 
     try:
-        ray_serve.run(_bind_application(descriptions, needs, replicas, api_key), name=NAME)
+        ray_serve.run(_bind_application(descriptions, needs, replicas, access), name=NAME)
     except RuntimeError as error:
         raise ModelError(f"Ray Serve could not start the replicas: {error}") from error
 
 
 def _bind_application(
-    descriptions: Sequence[Description], needs: WorkerResources, replicas: int, api_key: str | None
+    descriptions: Sequence[Description], needs: WorkerResources, replicas: int, access: AccessPolicy
 ) -> Any:
     """Return a Ray Serve application, each of whose replicas loads the models and serves our ASGI application."""
     from ray import serve as ray_serve
 
     def replica_app() -> Starlette:
-        return _load_replica_app(descriptions, api_key)
+        return _load_replica_app(descriptions, access)
 
     capacity = _replica_capacity(descriptions)
     as_deployment = ray_serve.deployment(
@@ -125,9 +130,9 @@ def _replica_capacity(descriptions: Sequence[Description]) -> int:
     )
 
 
-def _load_replica_app(descriptions: Sequence[Description], api_key: str | None) -> Starlette:
+def _load_replica_app(descriptions: Sequence[Description], access: AccessPolicy) -> Starlette:
     """Load and warm up the models, and return their ASGI application. Ray sends a replica nothing until then."""
-    service = ModelService(descriptions, api_key)
+    service = ModelService([ServedSource(description) for description in descriptions], access)
     service.load()
 
     @asynccontextmanager

@@ -1,9 +1,12 @@
-"""Running the server in this process, with uvicorn, until a signal asks it to stop."""
+"""Running the server's front end in this process, with uvicorn, until a signal asks it to stop."""
 
+import asyncio
+import math
 import signal
 import socket
 import threading
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from contextlib import closing, contextmanager, suppress
 
 import uvicorn
@@ -11,48 +14,102 @@ import uvicorn
 from ultra_infer.base.errors import ConfigError
 from ultra_infer.runtime.verifying.verdict import with_verdict
 from ultra_infer.serving.app import create_app
+from ultra_infer.serving.connections import DeadlineProtocol
+from ultra_infer.serving.served_model import ServedModel
 from ultra_infer.serving.service import ModelService
 
 _KEEP_ALIVE_SECONDS = 75
 """This is longer than the idle time of common clients and load balancers, so that they are the ones to close."""
 _MAX_PENDING_CONNECTIONS = 2048
+_LEAST_SECONDS_TO_STOP = 30
 
 
-def serve(service: ModelService, host: str, port: int, report: Callable[[str], object]) -> None:
+def serve(service: ModelService, host: str, port: int, grpc_port: int | None, report: Callable[[str], object]) -> None:
     """Load the models and serve them until SIGTERM or Ctrl-C. `report` gets each line of status.
 
     The server listens while the models load, so that a probe can tell a server that is loading from one that is dead.
     """
-    config = uvicorn.Config(
-        create_app(service), log_level="error", access_log=False, ws="none", timeout_keep_alive=_KEEP_ALIVE_SECONDS
-    )
-    server = uvicorn.Server(config)
-    server_stopped = threading.Event()
-
-    def run_server(listener: socket.socket) -> None:
-        try:
-            server.run([listener])
-        finally:
-            server_stopped.set()
-
     with listen(host, port) as listener, closing(service):
         url = server_url(host, listener.getsockname()[1])
-        threading.Thread(target=run_server, args=(listener,), name="http", daemon=True).start()
+        front_end = _FrontEnd(service, listener, None if grpc_port is None else _address(host, grpc_port))
         try:
             with until_signal():
+                bound_grpc_port = front_end.start()
                 report(f"Listening on {url}")
+                if bound_grpc_port:
+                    report(f"Listening for gRPC on {_address(host, bound_grpc_port)}")
                 service.load()
-                for name, model in service.models.items():
-                    task = model.task
-                    line = f"{name}: {task.task} with {task.backend_name} on {task.device}, {task.precision}"
-                    report(with_verdict(line, task.verification))
+                for model in service.loaded_models():
+                    report(_status_line(model))
                 report("Ready")
-                server_stopped.wait()
+                front_end.stopped.wait()
         finally:
             # The requests that were accepted are answered before the models are closed.
-            service.stopping = True
-            server.should_exit = True
-            server_stopped.wait()
+            service.begin_stopping()
+            front_end.stop()
+
+
+class _FrontEnd:
+    """The thread whose event loop answers HTTP and gRPC."""
+
+    def __init__(self, service: ModelService, listener: socket.socket, grpc_address: str | None) -> None:
+        self.stopped = threading.Event()
+        self._service = service
+        self._listener = listener
+        self._grpc_address = grpc_address
+        self._grpc_port: Future[int | None] = Future()
+        config = uvicorn.Config(
+            create_app(service),
+            http=DeadlineProtocol,
+            ws="none",
+            log_level="error",
+            access_log=False,
+            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+            timeout_graceful_shutdown=math.ceil(max(service.longest_timeout, _LEAST_SECONDS_TO_STOP)),
+        )
+        self._http_server = uvicorn.Server(config)
+
+    def start(self) -> int | None:
+        """Start the thread, and return the port of gRPC if that is served."""
+        threading.Thread(target=self._run, name="front end", daemon=True).start()
+        return self._grpc_port.result()
+
+    def stop(self) -> None:
+        """Take no more connections, and wait for the requests that are under way."""
+        self._http_server.should_exit = True
+        self.stopped.wait()
+
+    def _run(self) -> None:
+        try:
+            asyncio.run(self._serve())
+        finally:
+            self.stopped.set()
+
+    async def _serve(self) -> None:
+        if self._grpc_address is None:
+            self._grpc_port.set_result(None)
+            await self._http_server.serve([self._listener])
+            return
+
+        try:
+            from ultra_infer.serving.open_inference.grpc_server import GrpcServer
+
+            grpc_server = GrpcServer(self._service, self._grpc_address)
+            await grpc_server.start()
+        except Exception as error:
+            self._grpc_port.set_exception(error)
+            return
+        self._grpc_port.set_result(grpc_server.port)
+        try:
+            await self._http_server.serve([self._listener])
+        finally:
+            await grpc_server.stop()
+
+
+def _status_line(model: ServedModel) -> str:
+    status = model.status
+    line = f"{model.name}: {model.facts.task} with {status.backend} on {status.device}, {status.precision}"
+    return with_verdict(line, status.verification)
 
 
 @contextmanager
@@ -85,9 +142,11 @@ def listen(host: str, port: int) -> socket.socket:
 
 def server_url(host: str, port: int) -> str:
     """Return the URL of a server at this address."""
-    if _is_ipv6(host):
-        return f"http://[{host}]:{port}"
-    return f"http://{host}:{port}"
+    return f"http://{_address(host, port)}"
+
+
+def _address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if _is_ipv6(host) else f"{host}:{port}"
 
 
 def _is_ipv6(host: str) -> bool:

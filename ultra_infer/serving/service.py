@@ -1,107 +1,101 @@
-"""The models that one server holds, from loading to closing."""
+"""What all requests to one server share."""
 
 from collections.abc import Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass
-from functools import partial
-from typing import Any
+from concurrent.futures import ThreadPoolExecutor
 
 from ultra_infer.base.errors import ConfigError, suggest
 from ultra_infer.deploy.description import Description
-from ultra_infer.deploy.loading import load_description
-from ultra_infer.deploy.serve_settings import ServeSettings
-from ultra_infer.serving.batcher import RequestBatcher
+from ultra_infer.serving.access import AccessPolicy
 from ultra_infer.serving.errors import RequestError
 from ultra_infer.serving.metrics import ServerMetrics
-from ultra_infer.serving.work import runner_for
-
-_APIS_WITH_PREDICT = ("ranking", "transcription")
-"""A task of one of these also answers at the predict route."""
+from ultra_infer.serving.model_slot import ModelSlot, ServedSource
+from ultra_infer.serving.request_ids import put_request_ids_in_log
+from ultra_infer.serving.served_model import ServedModel
 
 _BODY_BUDGET_BYTES = 2**30
 """The memory for the bodies of all requests under way, unless a model allows a single body that is larger."""
 
 
-@dataclass(frozen=True)
-class ServedModel:
-    """A deployment that is loaded and warmed up, with the queue that its requests wait in."""
-
-    description: Description
-    name: str
-    task: Any
-    """A `Task`, which has further methods according to its `api`."""
-    queue: RequestBatcher
-
-    @property
-    def limits(self) -> ServeSettings:
-        """The settings under the deployment's `serve` key."""
-        return self.description.settings.serve
-
-    def speaks(self, api: str) -> bool:
-        """Return whether the routes of an API take this model."""
-        return bool(self.task.api == api or (api == "predict" and self.task.api in _APIS_WITH_PREDICT))
-
-
 class ModelService:
-    """What all requests to a server share: its models, its API key, its metrics and its memory for bodies.
+    """A server's models, its rules of access, its metrics and its memory for bodies.
 
     It can answer probes as soon as it is made. `load` then adds the models one by one.
     """
 
-    def __init__(self, descriptions: Sequence[Description], api_key: str | None = None) -> None:
-        self.descriptions = descriptions_by_name(descriptions)
-        self.api_key = api_key
-        self.metrics = ServerMetrics()
-        self.models: dict[str, ServedModel] = {}
-        """The models that have been loaded so far, by name."""
+    def __init__(self, sources: Sequence[ServedSource], access: AccessPolicy) -> None:
+        put_request_ids_in_log()
+        descriptions = descriptions_by_name([source.description for source in sources])
+        self.access = access
+        self.metrics = ServerMetrics(descriptions)
+        self.slots = {source.description.name: ModelSlot(source, self.metrics) for source in sources}
         self.stopping = False
-
-        self.max_body_bytes = max(description.settings.serve.max_body_bytes for description in descriptions)
-        """The largest body that any model takes. It is the limit for a route whose model is named in the body."""
-        self.free_body_bytes = max(_BODY_BUDGET_BYTES, self.max_body_bytes)
-        """What is left of the memory for the bodies of all requests under way."""
+        self._held_body_bytes = 0
 
         # A model that was given with no YAML file also answers to its source, such as its full hub id.
         self._names_by_source = {
             str(description.settings.model): name
-            for name, description in self.descriptions.items()
+            for name, description in descriptions.items()
             if not description.origin.document
         }
-        self._resources = ExitStack()
 
     @property
     def is_ready(self) -> bool:
-        """Whether every model is loaded, and the server is not stopping."""
-        return len(self.models) == len(self.descriptions) and not self.stopping
+        """Whether every model that was not unloaded can answer now, and the server is not stopping."""
+        return all(slot.is_ready or slot.is_unloaded for slot in self.slots.values()) and not self.stopping
+
+    @property
+    def max_body_bytes(self) -> int:
+        """The largest body that any model takes. It is the limit for a route whose model is named in the body."""
+        return max(slot.description.settings.serve.max_body_bytes for slot in self.slots.values())
+
+    @property
+    def longest_timeout(self) -> float:
+        """The largest `serve.timeout_s` of any model."""
+        return max(slot.description.settings.serve.timeout_s for slot in self.slots.values())
 
     def load(self) -> None:
-        """Load and warm up each model, and start its queue."""
-        for name, description in self.descriptions.items():
-            task = self._resources.enter_context(load_description(description))
-            task.warm_up()
-            self.metrics.watch_verification(name, partial(getattr, task, "verification"))
-            queue = RequestBatcher(name, runner_for(task, description), description.settings.serve, self.metrics)
-            self._resources.callback(queue.close)
-            self.models[name] = ServedModel(description, name, task, queue)
+        """Load and warm up each model."""
+        for slot in self.slots.values():
+            slot.load_first()
 
     def loaded_models(self) -> list[ServedModel]:
-        """Return the models that are loaded. The list is a copy, since another thread may be loading more."""
-        return list(self.models.values())
+        """Return the models that are loaded."""
+        return [model for slot in self.slots.values() if (model := slot.model)]
 
-    def find_model(self, name: str) -> ServedModel:
-        """Return the model of this name or source. An unknown one is a 404, and one that is loading a 503."""
-        if name not in self.descriptions:
-            name = self._names_by_source.get(name, name)
-        if name not in self.descriptions:
-            message = f"there is no model {name!r:.200}. {suggest(name[:200], self.descriptions)}"
+    def find_slot(self, name: str) -> ModelSlot:
+        """Return the place of the model with this name or source, or raise a 404."""
+        slot = self.slots.get(name) or self.slots.get(self._names_by_source.get(name, name))
+        if slot is None:
+            message = f"there is no model {name!r:.200}. {suggest(name[:200], self.slots)}"
             raise RequestError(404, message, "model_not_found", "model")
-        if name not in self.models:
-            raise RequestError(503, f"{name} is still loading. Try again.", "model_loading")
-        return self.models[name]
+        return slot
+
+    def reserve_body_memory(self, size: int) -> None:
+        """Count more bytes against the memory for all bodies, or raise a 503. Only the event loop calls this."""
+        total = self._held_body_bytes + size
+        if total > _BODY_BUDGET_BYTES and total > self.max_body_bytes:
+            message = "the server holds as many request bodies as it has room for. Try again."
+            raise RequestError(503, message, "overloaded")
+        self._held_body_bytes = total
+
+    def release_body_memory(self, size: int) -> None:
+        self._held_body_bytes -= size
+
+    def check_not_stopping(self) -> None:
+        """Raise a 503 once the server has been asked to stop."""
+        if self.stopping:
+            raise RequestError(503, "the server is stopping", "stopping")
+
+    def begin_stopping(self) -> None:
+        """Take no more work, and abandon the loads that are under way."""
+        self.stopping = True
+        for slot in self.slots.values():
+            slot.stop_loading()
 
     def close(self) -> None:
-        """Finish the queued requests, and free the models."""
-        self._resources.close()
+        """End the workers."""
+        with ThreadPoolExecutor(len(self.slots)) as pool:
+            list(pool.map(ModelSlot.close, self.slots.values()))
 
 
 def descriptions_by_name(descriptions: Sequence[Description]) -> dict[str, Description]:

@@ -13,6 +13,7 @@ from types import MappingProxyType
 from typing import Any, Literal
 
 import pydantic
+from pydantic.fields import FieldInfo
 
 from ultra_infer.base.errors import InputError, suggest
 from ultra_infer.base.settings import SettingError, parse_settings
@@ -62,23 +63,26 @@ def changed_options(
 def parse_query(
     schema: type[pydantic.BaseModel], query: Iterable[tuple[str, str]], allowed_texts: Collection[str]
 ) -> dict[str, Any]:
-    """Return the changes that a request's query asks for. A value is JSON, or else the text itself.
-
-    A text could name a file or a host, so a request may set only numbers, booleans, choices and `allowed_texts`.
-    """
+    """Return the changes that a request's query asks for. A value is JSON, or else the text itself."""
     changes: dict[str, Any] = {}
     for name, text in query:
         if name in changes:
             raise InputError(f"the query has the option {name!r:.60} twice")
         field = schema.model_fields.get(name)
-        if field and name not in allowed_texts and not value_types(field.annotation) <= {bool, int, float, Literal}:
+        if field and not may_be_requested(name, field, allowed_texts):
             kind = "a file" if Path in value_types(field.annotation) else "more than numbers or choices"
             raise InputError(f"a request cannot set the option {name}, which holds {kind}. Set it in the deployment.")
-        changes[name] = text if name in text_fields(schema) else _json_or_text(text)
+        changes[name] = text if name in text_fields(schema) else json_or_text(text)
     return changes
 
 
-def _json_or_text(text: str) -> Any:
+def may_be_requested(name: str, field: FieldInfo, allowed_texts: Collection[str]) -> bool:
+    """Tell whether a request may set an option. A text could name a file or a host, so it must be listed."""
+    return name in allowed_texts or value_types(field.annotation) <= {bool, int, float, Literal}
+
+
+def json_or_text(text: str) -> Any:
+    """Return the value that a text spells in JSON, or else the text itself."""
     try:
         return json.loads(text)
     except (ValueError, RecursionError):

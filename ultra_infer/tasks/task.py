@@ -71,6 +71,9 @@ class Task(ABC, Generic[Input, Result]):
     tuning: ClassVar[Tuning] = Tuning()
     benchmark: ClassVar[Benchmark] = Benchmark()
 
+    warm_up_error: InferenceError | None = None
+    """How the example failed in `warm_up`. That is not raised, since a made-up item may not suit the model."""
+
     _reload: tuple[Callable[..., Any], tuple[Any, ...]] | None = None
 
     def __init_subclass__(cls, **keywords: Any) -> None:
@@ -105,7 +108,8 @@ class Task(ABC, Generic[Input, Result]):
         with contextlib.suppress(InputError):
             with failing_the_load(f"{type(self).__name__}.example"):
                 example = self.example()
-            self.batch_predict([example], errors="return")
+            (outcome,) = self.batch_predict([example], errors="return")
+            self.warm_up_error = outcome if isinstance(outcome, InferenceError) else None
 
     # Options
 

@@ -42,6 +42,7 @@ class TokenRow:
 
     ids: Sequence[int]
     type_ids: Sequence[int]
+    is_truncated: bool = False
 
 
 class EncoderRunner:

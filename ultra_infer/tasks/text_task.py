@@ -183,13 +183,15 @@ class TextTask(Task[Any, Result]):
     def _row(self, *texts: str, prefix: str = "", warn: bool = True) -> TokenRow:
         """Return the tokens of a text or of a pair, truncated to the model's length. With `warn`, that is logged."""
         max_tokens = self._encoder.max_tokens
-        first, *second = (checked_text(require_text(text)[: max_tokens * _MAX_CHARACTERS_PER_TOKEN]) for text in texts)
+        max_characters = max_tokens * _MAX_CHARACTERS_PER_TOKEN
+        first, *second = (checked_text(require_text(text)[:max_characters]) for text in texts)
         encoded = self._tokenizer.encode(prefix + first, *second)
-        if encoded.overflowing and warn:
+        is_truncated = bool(encoded.overflowing) or max(map(len, texts)) > max_characters
+        if is_truncated and warn:
             logger.warning("a text of %d characters is cut to the model's %d tokens", sum(map(len, texts)), max_tokens)
         if not encoded.ids:
             raise InputError("the text is empty")
-        return TokenRow(encoded.ids, encoded.type_ids)
+        return TokenRow(encoded.ids, encoded.type_ids, is_truncated)
 
 
 def require_text(value: object) -> str:

@@ -6,7 +6,7 @@ import logging
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 
-from ultra_infer.base.errors import InferenceError
+from ultra_infer.base.errors import RejectedInputError
 from ultra_infer.contract import registry
 from ultra_infer.contract.option import RuntimeOption, on_device
 from ultra_infer.graph.dataflow import Dataflow, describe_nodes
@@ -227,7 +227,7 @@ class Panel:
             else:
                 return
             if len(errors) == 2:
-                raise InferenceError(
+                raise RejectedInputError(
                     f"this input makes {describe_nodes(culprit[0].nodes)} fail, although "
                     f"{self._suspect.main.backend} gave an answer. {errors[0]}"
                 )

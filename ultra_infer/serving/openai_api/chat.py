@@ -10,8 +10,9 @@ from ultra_infer.generation.results import Delta, Generation, TokenLogprob, Tool
 from ultra_infer.serving.context import RequestContext
 from ultra_infer.serving.openai_api.chat_request import ChatRequest
 from ultra_infer.serving.openai_api.choices import ChoicesReply
-from ultra_infer.serving.openai_api.job import ChoicesJob, ChoiceSpec
+from ultra_infer.serving.openai_api.job import ChoicesJob
 from ultra_infer.serving.openai_api.logprobs import logprob_entries
+from ultra_infer.serving.worker.choices import ChoiceSpec, ChoicesToGenerate
 
 
 async def chat_completions(context: RequestContext) -> Response:
@@ -21,7 +22,9 @@ async def chat_completions(context: RequestContext) -> Response:
 
     messages = request.conversation()
     choices = [ChoiceSpec(messages, config, "messages") for config in request.generation_configs(request.n)]
-    job = ChoicesJob(context, model, choices, reports_deltas=request.stream)
+    job = ChoicesJob(
+        context, model, ChoicesToGenerate(choices, is_streamed=request.stream, reports_deltas=request.stream)
+    )
     return await _ChatReply(request, model.name).respond(job)
 
 

@@ -12,9 +12,10 @@ from ultra_infer.generation.results import Delta, Generation
 from ultra_infer.serving.errors import as_request_error
 from ultra_infer.serving.openai_api.chat_request import ChatRequest
 from ultra_infer.serving.openai_api.completion_request import CompletionRequest
-from ultra_infer.serving.openai_api.job import ChoiceEvent, ChoicesJob
+from ultra_infer.serving.openai_api.job import ChoicesJob
 from ultra_infer.serving.openai_api.server_sent_events import EventStreamResponse, server_sent_event
 from ultra_infer.serving.replies import json_reply
+from ultra_infer.serving.worker.choices import ChoiceEvent
 
 
 class ChoicesReply(ABC):

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, ClassVar
 
-from pydantic import Field, NonNegativeInt, PositiveInt
+from pydantic import Field, NonNegativeInt
 
 from ultra_infer.serving.errors import RequestError
 from ultra_infer.serving.fields import NeutralValues
@@ -22,7 +22,7 @@ class CompletionRequest(GenerationRequest, AnswerFormatFields):
     neutral_values: ClassVar[NeutralValues] = {"best_of": (1,), "suffix": ("",)}
 
     prompt: str | _Texts | _TokenIds | Annotated[list[_TokenIds], Field(fail_fast=True)]
-    max_tokens: PositiveInt | None = None
+    max_tokens: NonNegativeInt | None = None
     n: Annotated[int, Field(ge=1, le=16)] = 1
     echo: bool = False
     logprobs: AlternativeCount | None = None
@@ -44,7 +44,7 @@ class CompletionRequest(GenerationRequest, AnswerFormatFields):
             raise RequestError(400, message, "unsupported_parameter", "echo")
 
         settings = super().config_settings() | self.constraint_settings()
-        settings["max_new_tokens"] = self.max_tokens
+        settings["max_new_tokens"] = 1 if self.max_tokens == 0 else self.max_tokens  # That one token is dropped.
         settings["echo"] = self.echo
         settings["logprobs"] = self.logprobs
         return settings

@@ -8,8 +8,9 @@ from ultra_infer.generation.results import Delta, Generation
 from ultra_infer.serving.context import RequestContext
 from ultra_infer.serving.openai_api.choices import ChoicesReply
 from ultra_infer.serving.openai_api.completion_request import CompletionRequest
-from ultra_infer.serving.openai_api.job import ChoicesJob, ChoiceSpec
+from ultra_infer.serving.openai_api.job import ChoicesJob
 from ultra_infer.serving.openai_api.logprobs import LogprobColumns
+from ultra_infer.serving.worker.choices import ChoiceSpec, ChoicesToGenerate
 
 _DEFAULT_COMPLETION_TOKENS = 16
 """OpenAI's default for the `max_tokens` of a text completion. A deployment's `max_new_tokens` replaces it."""
@@ -23,8 +24,11 @@ async def completions(context: RequestContext) -> Response:
     if request.max_tokens is None and not model.description.settings.options.get("max_new_tokens"):
         request = request.model_copy(update={"max_tokens": _DEFAULT_COMPLETION_TOKENS})
     configs = request.generation_configs(request.n)
-    choices = [ChoiceSpec(prompt, config, "prompt") for prompt in request.prompts() for config in configs]
-    job = ChoicesJob(context, model, choices, reports_deltas=request.stream)
+    wants_tokens = request.max_tokens != 0
+    choices = [ChoiceSpec(prompt, config, "prompt", wants_tokens) for prompt in request.prompts() for config in configs]
+    job = ChoicesJob(
+        context, model, ChoicesToGenerate(choices, is_streamed=request.stream, reports_deltas=request.stream)
+    )
     return await _CompletionReply(request, model.name).respond(job)
 
 

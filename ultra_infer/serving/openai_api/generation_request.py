@@ -28,7 +28,6 @@ _CONFIG_FIELDS = {
     "frequency_penalty",
     "ignore_eos",
     "seed",
-    "stop",
 }
 """The fields that GenerationConfig has under the same name, with the same meaning."""
 
@@ -77,6 +76,7 @@ class GenerationRequest(RequestFields):
     def config_settings(self) -> dict[str, Any]:
         """Return the request's settings under GenerationConfig's names. Each route's request adds its own."""
         settings = self.model_dump(include=_CONFIG_FIELDS)
+        settings["stop"] = [text for text in self.stop if text] if isinstance(self.stop, list) else self.stop or None
         settings["top_k"] = 0 if self.top_k == -1 else self.top_k
         settings["repetition_penalty"] = self.repetition_penalty or self.repeat_penalty
         settings["echo"] = False

@@ -10,11 +10,12 @@ from starlette.responses import Response
 from ultra_infer.generation.results import Generation
 from ultra_infer.serving.context import RequestContext
 from ultra_infer.serving.errors import RequestError, as_request_error
-from ultra_infer.serving.openai_api.job import ChoiceEvent, ChoicesJob, ChoiceSpec
+from ultra_infer.serving.openai_api.job import ChoicesJob
 from ultra_infer.serving.openai_api.responses_output import Event, OutputBuilder
 from ultra_infer.serving.openai_api.responses_request import ResponseRequest
 from ultra_infer.serving.openai_api.server_sent_events import EventStreamResponse, server_sent_event
 from ultra_infer.serving.replies import json_reply
+from ultra_infer.serving.worker.choices import ChoiceEvent, ChoiceSpec, ChoicesToGenerate
 
 
 async def responses(context: RequestContext) -> Response:
@@ -23,7 +24,8 @@ async def responses(context: RequestContext) -> Response:
     model = context.find_model(request.model, api="chat")
 
     [config] = request.generation_configs(count=1)
-    job = ChoicesJob(context, model, [ChoiceSpec(request.conversation(), config, "input")], reports_deltas=True)
+    choices = [ChoiceSpec(request.conversation(), config, "input")]
+    job = ChoicesJob(context, model, ChoicesToGenerate(choices, is_streamed=request.stream, reports_deltas=True))
     progress = await job.accepted_events()
     builder = _ResponseBuilder(request, model.name)
     if request.stream:

@@ -1,6 +1,6 @@
 """The `embed` task: tokenise a text, run an encoder, and pool its tokens' states into one vector."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
@@ -9,17 +9,19 @@ import numpy as np
 from pydantic import Field, PositiveInt
 
 from ultra_infer.base.cache import Cache
-from ultra_infer.base.errors import InputError, UnsupportedError, suggest
+from ultra_infer.base.errors import ContextLengthError, InputError, UnsupportedError, suggest
 from ultra_infer.base.settings import SettingError
 from ultra_infer.ir.arrays import write_arrays
 from ultra_infer.ir.tensor import Array
 from ultra_infer.models.recipes import TextEncoder
 from ultra_infer.sources import huggingface, sentence_transformers
 from ultra_infer.sources.folder import ModelFolder
+from ultra_infer.tasks.embed.token_ids import row_from_ids
 from ultra_infer.tasks.embed.vectors import Pooling, normalize, pool, read_layers
 from ultra_infer.tasks.plan import Plan
 from ultra_infer.tasks.results import as_text
 from ultra_infer.tasks.similarity import lowest_cosine
+from ultra_infer.tasks.text_encoder import TokenRow
 from ultra_infer.tasks.text_task import EncodedItem, EncoderOptions, TextConventions, TextTask
 from ultra_infer.tasks.tuning import Tuning
 
@@ -45,6 +47,8 @@ class EmbedOptions(EncoderOptions):
     """Which of `prompts` goes before a text, unless a call names another."""
     pool_prompt: bool = True
     """Whether the tokens of the prefix count in the pooling."""
+    truncate: bool = True
+    """Whether a text that is longer than `max_length` is cut. If not, it is refused."""
 
 
 class EmbedderConventions(TextConventions):
@@ -79,7 +83,7 @@ class EmbedderTuning(Tuning):
 class _TextWithSettings:
     """A text, with what its call says in place of the options."""
 
-    text: str
+    text: str | TokenRow
     prompt_name: str | None
     dimensions: int | None
 
@@ -139,9 +143,17 @@ class Embedder(TextTask[Array]):
     def raw_outputs(self, text: str, /) -> list[Array]:
         return [self.predict(text)]
 
-    def count_tokens(self, text: str, prompt_name: str | None = None) -> int:
+    def count_tokens(self, text: str | TokenRow, prompt_name: str | None = None) -> int:
         """Return how many tokens the model reads for a text, with the prefix and after truncation."""
-        return len(self._row(text, prefix=self._prefix(prompt_name), warn=False).ids)
+        return len(self._row_of(text, self._prefix(prompt_name), warn=False).ids)
+
+    def is_truncated(self, text: str | TokenRow, prompt_name: str | None = None) -> bool:
+        """Tell whether a text is longer than the model reads."""
+        return self._row_of(text, self._prefix(prompt_name), warn=False).is_truncated
+
+    def item_from_tokens(self, ids: Sequence[int]) -> TokenRow:
+        """Return what stands for a text that is tokenised already. It gets no prefix."""
+        return row_from_ids(ids, self._tokenizer, self._encoder.max_tokens)
 
     def result_as_json(self, result: Array) -> Any:
         return {"embedding": result.tolist()}
@@ -159,8 +171,15 @@ class Embedder(TextTask[Array]):
         if dimensions is not None and (not isinstance(dimensions, int | np.integer) or dimensions < 1):
             raise InputError(f"dimensions must be a whole number from 1 on, got {dimensions!r:.40}")
         prefix = self._prefix(item.prompt_name)
-        first_pooled_token = 0 if self.options.pool_prompt or not prefix else self._prompt_length(prefix)
-        return EncodedItem([self._row(item.text, prefix=prefix)], _VectorSettings(first_pooled_token, dimensions))
+        row = self._row_of(item.text, prefix, warn=self.options.truncate)
+        if row.is_truncated and not self.options.truncate:
+            raise ContextLengthError(f"the text is longer than the model's {self._encoder.max_tokens} tokens")
+        pools_every_token = self.options.pool_prompt or not prefix or isinstance(item.text, TokenRow)
+        first_pooled_token = 0 if pools_every_token else self._prompt_length(prefix)
+        return EncodedItem([row], _VectorSettings(first_pooled_token, dimensions))
+
+    def _row_of(self, text: str | TokenRow, prefix: str, warn: bool) -> TokenRow:
+        return text if isinstance(text, TokenRow) else self._row(text, prefix=prefix, warn=warn)
 
     def _prefix(self, prompt_name: str | None) -> str:
         options = self.options

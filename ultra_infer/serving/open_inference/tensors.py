@@ -2,17 +2,17 @@
 
 import math
 import struct
-from typing import Annotated, Any
+from collections.abc import Sequence
+from typing import Any
 
 import ml_dtypes
 import numpy as np
-from pydantic import Field, NonNegativeInt
 
 from ultra_infer.base.errors import InputError, suggest
 from ultra_infer.ir.arrays import storable
 from ultra_infer.ir.tensor import Array, dtype_kind
 from ultra_infer.serving.errors import RequestError
-from ultra_infer.serving.fields import RequestFields
+from ultra_infer.serving.open_inference.infer_request import InputTensor
 
 _DTYPE_BY_DATATYPE: dict[str, np.dtype[Any]] = {
     "BOOL": np.dtype(bool),
@@ -41,22 +41,6 @@ _STRING_LENGTH = struct.Struct("<I")
 """In binary, each string is this count of bytes followed by its UTF-8."""
 
 
-class InputParameters(RequestFields):
-    """The size of an input's data, if that follows the JSON in binary."""
-
-    binary_data_size: NonNegativeInt | None = None
-
-
-class InputTensor(RequestFields):
-    """One input of a request. Its values are either in `data`, or in binary after the JSON."""
-
-    name: str
-    shape: Annotated[list[NonNegativeInt], Field(max_length=32)]
-    datatype: Annotated[str, Field(examples=list(_DTYPE_BY_DATATYPE))]
-    parameters: InputParameters = InputParameters()
-    data: list[Any] | None = None
-
-
 def datatype_of(dtype: np.dtype[Any]) -> str:
     """Return the protocol's name for a dtype. One that it has no name for, such as float8, is sent as a wider one."""
     if dtype_kind(dtype) == "string":
@@ -69,50 +53,43 @@ def datatype_of(dtype: np.dtype[Any]) -> str:
     raise RequestError(400, f"the Open Inference Protocol has no type for {dtype}")
 
 
-def encode_output(name: str, array: Array, is_binary: bool) -> tuple[dict[str, Any], bytes]:
-    """Return an output's entry in the reply's JSON, and the bytes that follow that JSON if it is sent in binary."""
-    datatype = datatype_of(array.dtype)
-    entry: dict[str, Any] = {"name": name, "datatype": datatype, "shape": array.shape}
+def describe_output(name: str, array: Array) -> dict[str, Any]:
+    """Return an output's entry in a reply, without its values."""
+    return {"name": name, "datatype": datatype_of(array.dtype), "shape": array.shape}
+
+
+def values_as_json(array: Array) -> Any:
+    """Return an array's values as a flat list."""
     values = array.ravel()
+    return values.tolist() if dtype_kind(array.dtype) == "string" else storable(values).tolist()
 
-    if not is_binary:
-        entry["data"] = values.tolist() if datatype == "BYTES" else storable(values).tolist()
-        return entry, b""
 
+def values_as_binary(array: Array) -> memoryview:
+    """Return an array's values as the protocol's bytes. Numbers are not copied."""
+    datatype = datatype_of(array.dtype)
     if datatype == "BYTES":
-        data = _strings_to_binary(values)
-    else:
-        data = values.astype(_DTYPE_BY_DATATYPE[datatype], copy=False).tobytes()
-    entry["parameters"] = {"binary_data_size": len(data)}
-    return entry, data
+        return memoryview(_strings_to_binary(array.ravel()))
+    return array.ravel().astype(_DTYPE_BY_DATATYPE[datatype], copy=False).view(np.uint8).data
 
 
-def decode_inputs(tensors: list[InputTensor], binary: memoryview, max_bytes: int) -> dict[str, Array]:
-    """Return a request's inputs as arrays, by name. `binary` is the part of the body that follows the JSON.
+def decode_inputs(tensors: list[InputTensor], binaries: Sequence[memoryview], max_bytes: int) -> dict[str, Array]:
+    """Return a request's inputs as arrays, by name. `binaries` has each one's bytes, which are empty if it has `data`.
 
     The shapes are held to `max_bytes` before any array is allocated.
     """
     if sum(map(_bytes_for_shape, tensors)) > max_bytes:
         message = f"the inputs' shapes ask for more than the limit of {max_bytes:,} bytes (serve.max_tensor_bytes)"
         raise RequestError(413, message)
-    declared_bytes = sum(tensor.parameters.binary_data_size or 0 for tensor in tensors)
-    if declared_bytes != len(binary):
-        raise InputError(
-            f"the inputs' binary_data_size come to {declared_bytes} bytes, and {len(binary)} follow the JSON"
-        )
 
     arrays = {}
-    start = 0
-    for tensor in tensors:
-        end = start + (tensor.parameters.binary_data_size or 0)
+    for tensor, binary in zip(tensors, binaries, strict=True):
         try:
             if tensor.name in arrays:
                 raise ValueError("it is given twice")
-            values = _decode_values(tensor, binary[start:end])
+            values = _decode_values(tensor, binary)
         except (ValueError, OverflowError, struct.error) as error:
             raise InputError(f"the input {tensor.name!r:.200}: {error}") from None
         arrays[tensor.name] = values.reshape(tensor.shape)
-        start = end
     return arrays
 
 
@@ -129,7 +106,7 @@ def _bytes_for_shape(tensor: InputTensor) -> int:
 
 
 def _decode_values(tensor: InputTensor, binary: memoryview) -> Array:
-    """Return a tensor's values as a flat array. `binary` is its own share of the bytes after the JSON."""
+    """Return a tensor's values as a flat array."""
     is_binary = tensor.parameters.binary_data_size is not None
     is_json = tensor.data is not None
     if is_binary == is_json:

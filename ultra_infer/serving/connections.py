@@ -1,0 +1,49 @@
+"""The deadlines of an HTTP connection that uvicorn lacks, so that no slow client can hold one open for ever."""
+
+import asyncio
+from typing import Any
+
+from uvicorn.protocols.http.h11_impl import H11Protocol
+
+_HEADER_SECONDS = 20
+"""From a request's first byte to the end of its headers. A new connection has as long to send that byte."""
+_BODY_SECONDS_WHEN_STOPPING = 5
+
+
+class DeadlineProtocol(H11Protocol):
+    """Closes a connection whose headers do not end, or whose body does not when the server is stopping."""
+
+    _header_timer: asyncio.TimerHandle | None = None
+
+    def connection_made(self, transport: Any) -> None:
+        super().connection_made(transport)
+        self._header_timer = self.loop.call_later(_HEADER_SECONDS, self.transport.close)
+
+    def data_received(self, data: bytes) -> None:
+        super().data_received(data)
+        if self._has_request:
+            self._cancel_header_timer()
+        elif self._header_timer is None:
+            self._header_timer = self.loop.call_later(_HEADER_SECONDS, self.transport.close)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._cancel_header_timer()
+        super().connection_lost(exc)
+
+    def shutdown(self) -> None:
+        super().shutdown()
+        self.loop.call_later(_BODY_SECONDS_WHEN_STOPPING, self._abort_if_body_is_incomplete)
+
+    @property
+    def _has_request(self) -> bool:
+        """Whether the headers of a request have come, and its reply is not complete."""
+        return self.cycle is not None and not self.cycle.response_complete
+
+    def _cancel_header_timer(self) -> None:
+        if self._header_timer:
+            self._header_timer.cancel()
+            self._header_timer = None
+
+    def _abort_if_body_is_incomplete(self) -> None:
+        if self._has_request and self.cycle.more_body:
+            self.transport.abort()
