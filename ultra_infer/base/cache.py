@@ -21,7 +21,7 @@ from typing import Any
 
 import platformdirs
 
-from ultra_infer.base import cache_folder
+from ultra_infer.base import cache_folder, cache_pins
 from ultra_infer.base.cache_folder import MANIFEST
 from ultra_infer.base.errors import ConfigError, ModelError
 
@@ -72,8 +72,13 @@ class Cache:
 
     def find(self, kind: str, key: object) -> Path | None:
         """Return the entry's folder and mark it as used, or return None if it is missing or damaged."""
+        return self._find(kind, key, pins=True)
+
+    def _find(self, kind: str, key: object, pins: bool) -> Path | None:
         for root in (self.root, *_temporary_roots):
             folder = _entry_folder(root, kind, key)
+            if pins:
+                cache_pins.pin(folder)
             if cache_folder.is_intact(folder):
                 # The manifest's date is the time of last use. A read-only cache does without it.
                 with contextlib.suppress(OSError):
@@ -98,12 +103,13 @@ class Cache:
             # Another process may have built it while this one waited for the lock.
             if not cache_folder.is_intact(folder):
                 cache_folder.build_atomically(folder, build, label)
+            cache_pins.pin(folder)
         self._evict_down_to_limit(keep=folder)
         return folder
 
     def read(self, kind: str, key: object) -> Any:
         """Return the value that `write` has stored, or None if there is none."""
-        folder = self.find(kind, key)
+        folder = self._find(kind, key, pins=False)
         if folder is None:
             return None
         try:
@@ -173,9 +179,9 @@ class Cache:
         return sorted(entries, key=lambda entry: entry.last_used, reverse=True)
 
     def clear(self) -> None:
-        """Remove every entry, and nothing else that the cache's folder may hold."""
+        """Remove every entry that no open model uses, and nothing else that the cache's folder may hold."""
         for entry in self.entries():
-            cache_folder.try_remove(entry.path)
+            _remove_unless_in_use(entry.path)
         self._remove_abandoned_builds()
 
     def _digest_of_large_file(self, path: Path, stat: os.stat_result) -> str:
@@ -195,14 +201,14 @@ class Cache:
         return digest
 
     def _evict_down_to_limit(self, keep: Path) -> None:
-        """Remove entries until the cache is within its limit. The entry `keep` and locked entries stay."""
+        """Remove entries until the cache is within its limit. The entry `keep` and those in use stay."""
         self._remove_abandoned_builds()
         entries = self.entries()
         excess_bytes = sum(entry.size for entry in entries) - self.limit
         for entry in sorted(entries, key=_eviction_order):
             if excess_bytes <= 0:
                 break
-            if entry.path != keep and cache_folder.try_remove(entry.path):
+            if entry.path != keep and _remove_unless_in_use(entry.path):
                 excess_bytes -= entry.size
 
     def _remove_abandoned_builds(self) -> None:
@@ -210,6 +216,11 @@ class Cache:
         for partial in self.root.glob(f"*/*{cache_folder.PARTIAL_SUFFIX}"):
             if cache_folder.is_entry_name(partial.stem):
                 cache_folder.try_remove(partial)
+
+
+def _remove_unless_in_use(folder: Path) -> bool:
+    with cache_pins.excluding_pins(folder) as is_free:
+        return is_free and cache_folder.try_remove(folder)
 
 
 def _entry_folder(root: Path, kind: str, key: object) -> Path:

@@ -2,25 +2,40 @@
 
 import os
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 
-def files_under(folder: Path, suffixes: tuple[str, ...]) -> Iterator[Path]:
-    """Yield the files at any depth below `folder` that have one of the lower-case `suffixes`.
+def files_under(
+    folder: Path, suffixes: tuple[str, ...], on_skipped: Callable[[Path], object] = lambda path: None
+) -> Iterator[Path]:
+    """Yield the files at any depth below `folder` that have one of the lower-case `suffixes`. Links are followed.
 
-    They come in no particular order, so that the listing of a huge folder is never held in memory. Hidden files,
-    hidden folders and links to folders are skipped.
+    They come in no particular order, so that the listing of a huge folder is never held in memory. `on_skipped` gets
+    every other file, each broken link, and each link back to a folder above it. Hidden names are passed over.
     """
-    with os.scandir(folder) as entries:
-        for entry in entries:
-            if entry.name.startswith("."):
-                continue
-            if entry.is_dir(follow_symlinks=False):
-                yield from files_under(Path(entry.path), suffixes)
-            elif entry.name.lower().endswith(suffixes) and entry.is_file():
-                yield Path(entry.path)
+
+    def walk(current: Path, above: tuple[Path, ...]) -> Iterator[Path]:
+        with os.scandir(current) as entries:
+            for entry in entries:
+                path = Path(entry.path)
+                if entry.name.startswith("."):
+                    continue
+                if entry.name.lower().endswith(suffixes) and path.is_file():
+                    yield path
+                elif path.is_dir() and not _leads_back(path, above):
+                    yield from walk(path, (*above, path.resolve()))
+                else:
+                    on_skipped(path)
+
+    return walk(folder, (folder.resolve(),))
+
+
+def _leads_back(folder: Path, above: tuple[Path, ...]) -> bool:
+    """Tell whether a folder is, or holds, one of those that are being listed."""
+    target = folder.resolve()
+    return any(listed.is_relative_to(target) for listed in above)
 
 
 @contextmanager

@@ -53,6 +53,7 @@ def read_yaml(path: Path, text_keys: Collection[str] = ()) -> Document:
     Values under `text_keys` stay as they are spelt, so that the label 007 does not become the number 7.
     """
     content = _read_within_limit(path)
+    _check_node_count(path, content)
     try:
         loader = _DataLoader(content, text_keys)
         root = loader.get_single_node()
@@ -76,6 +77,19 @@ def _read_within_limit(path: Path) -> bytes:
     if len(content) > MAX_BYTES:
         raise ConfigError(f"{path} is larger than the limit of {MAX_BYTES:,} bytes")
     return content
+
+
+def _check_node_count(path: Path, content: bytes) -> None:
+    """Refuse a file with too many keys and values. libyaml counts them in a moment, where PyYAML would take seconds."""
+    node_count = depth = 0
+    with contextlib.suppress(yaml.YAMLError):  # The loader reports any other fault, in PyYAML's clearer words.
+        for event in yaml.parse(content, yaml.CSafeLoader):
+            node_count += isinstance(event, yaml.NodeEvent)
+            depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+            if node_count > MAX_VALUES:
+                raise ConfigError(f"{path} has more than the limit of {MAX_VALUES:,} keys and values")
+            if depth > MAX_DEPTH:  # The loader refuses that as soon as it gets here.
+                return
 
 
 def _describe_error(error: yaml.MarkedYAMLError) -> str:

@@ -149,9 +149,10 @@ def _only_model_file(folder: ModelFolder) -> str:
 
 
 def _how_to_choose(folder: ModelFolder) -> str:
+    mend = f"Name one of the files, as in {folder.name}/FILE"
     if huggingface.architecture_name(folder) in installed_families().architectures():
-        return "Name one of the files, or load the checkpoint with model.safetensors that they were exported from."
-    return "Name one of the files."
+        return f"{mend}, or load the checkpoint with model.safetensors that they were exported from."
+    return f"{mend}."
 
 
 def _why_no_model(folder: ModelFolder) -> UltraInferError:

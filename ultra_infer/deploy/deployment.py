@@ -1,10 +1,11 @@
 """A deployment with everything found, imported and built. No engine is loaded yet."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from ultra_infer.base.cache_pins import CachePins
 from ultra_infer.base.errors import ConfigError, suggest
 from ultra_infer.base.importing import Code
 from ultra_infer.base.schema_paths import paths_in
@@ -37,6 +38,8 @@ class Deployment:
     """The deployment's `options`, with full paths."""
     model_options: Mapping[str, Any]
     """The options that the model's own files give."""
+    cache_pins: CachePins = field(default_factory=CachePins)
+    """They keep its files in the cache, and those of the deployments that it uses."""
 
     @property
     def settings(self) -> DeploymentSettings:

@@ -43,7 +43,7 @@ def load_description(description: Description) -> Task[Any, Any]:
 def open_task(deployment: Deployment) -> Task[Any, Any]:
     """Return a deployment's task, ready to predict. If that fails halfway, all that was opened is closed."""
     _check_against_task(deployment)
-    with ExitStack() as stack:
+    with ExitStack() as stack, deployment.cache_pins.collecting():
         uses = {}
         for name, use in deployment.uses.items():
             with locating_errors_of_use(deployment.description, name, use.description):
@@ -99,7 +99,7 @@ def _open_graphs(deployment: Deployment) -> GraphSet:
         if any(expectations.values()):
             expected[role] = expectations
 
-    return GraphSet(
+    graphs = GraphSet(
         deployment.graphs,
         settings.residency,
         prefetch=dict(settings.prefetch),
@@ -109,6 +109,8 @@ def _open_graphs(deployment: Deployment) -> GraphSet:
         expected=expected,
         lazy=True,
     )
+    graphs.keep_until_closed(deployment.cache_pins)
+    return graphs
 
 
 def _plan(deployment: Deployment, graphs: GraphSet | None, uses: dict[str, Task[Any, Any]]) -> Plan:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Self
 
 from ultra_infer.base.cache import Cache
+from ultra_infer.base.cache_pins import CachePins
 from ultra_infer.base.errors import ConfigError
 from ultra_infer.base.settings import SettingError
 from ultra_infer.deploy import nesting
@@ -34,6 +35,7 @@ class _Context:
     """What the resolving of a deployment passes on to those inside it."""
 
     refresh: bool
+    cache_pins: CachePins
     parents: tuple[object, ...] = ()
 
     def inside(self, description: Description) -> Self:
@@ -50,7 +52,9 @@ class _Context:
 
 def resolve(description: Description, refresh: bool = False) -> Deployment:
     """Import, download and build all that a deployment needs. With `refresh`, hub revisions are looked up again."""
-    return _resolve(description, _Context(refresh))
+    context = _Context(refresh, CachePins())
+    with context.cache_pins.collecting():
+        return _resolve(description, context)
 
 
 def _resolve(description: Description, context: _Context) -> Deployment:
@@ -92,6 +96,7 @@ def _resolve(description: Description, context: _Context) -> Deployment:
         preprocess=main_model.preprocess if steps is None else steps,
         options=options_with_full_paths(description, task, model_settings.options),
         model_options=model_settings.options,
+        cache_pins=context.cache_pins,
     )
 
 
@@ -117,7 +122,8 @@ def _locate(
         return None
     key = (*section, "model")
     with description.origin.locating_errors(*key):
-        return locate(settings.model, description.origin.base_folder(*key), settings.revision, cache, context.refresh)
+        base = description.origin.base_folder(*key)
+        return locate(settings.model, base, settings.revision, cache, context.refresh, with_configs=not section)
 
 
 def _whole_deployment_at(location: Path | ModelFolder | None, description: Description) -> Description | None:

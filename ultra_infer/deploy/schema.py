@@ -180,7 +180,7 @@ class DeploymentSettings(GraphSettings):
     """PaddleX's spelling of backend, threads, precision and shapes. Those keys win over it."""
     batch_size: int | None = Field(None, ge=1, le=4096)
     """How many items batch_predict runs at once."""
-    preprocess: list[ListedStep] | None = None
+    preprocess: Annotated[list[ListedStep], Field(fail_fast=True)] | None = None
     """Without it, the steps come from the model's own config."""
     labels: PathText | list[str] | None = None
     """The class names in order: a list, or a file with one on each line."""

@@ -77,6 +77,7 @@ class GraphSet:
         self._options = _snapshot_options(options, program_cache)
         self._trials = dict(trials or {})
         self._dumps = list(dumps)
+        self._kept: list[object] = []
         self._signatures: dict[str, Signature] = {}
         self._backends: dict[str, _BackendInUse] = {}
         expectations = {role: parse_settings(Expected, keys, (role,)) for role, keys in (expected or {}).items()}
@@ -221,9 +222,14 @@ class GraphSet:
         with self.observing(observe):
             yield dumped
 
+    def keep_until_closed(self, resource: object) -> None:
+        """Hold a reference to something that the graphs' files depend on, such as their pins in the cache."""
+        self._kept.append(resource)
+
     def close(self) -> None:
         """Release every graph, except the runtimes that `take` has handed out."""
         self._pool.close()
+        self._kept.clear()
 
     def __enter__(self) -> Self:
         return self

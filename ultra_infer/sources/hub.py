@@ -11,16 +11,18 @@ import re
 import shutil
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 import onnx
 
 from ultra_infer.base.cache import Cache
 from ultra_infer.base.errors import ModelError
+from ultra_infer.base.files import replacing
 from ultra_infer.base.progress import progress
 from ultra_infer.ir.graph import Graph
 from ultra_infer.ir.model_file import weights_beside
 from ultra_infer.sources.folder import ModelFolder
+from ultra_infer.sources.hub_errors import hub_errors_explained
 
 logger = logging.getLogger(__name__)
 
@@ -34,6 +36,7 @@ class _Listing(TypedDict):
 
     commit: str
     files: list[str]
+    is_partial: NotRequired[bool]
 
 
 def is_hub_id(text: str) -> bool:
@@ -52,20 +55,36 @@ class HubFolder(ModelFolder):
         super().__init__(_snapshots(repository) / listing["commit"])
         self.name = repository
         self.files = listing["files"]
+        self.is_fully_listed = not listing.get("is_partial")
+        """False if the hub could not be asked, and `files` has only those that were downloaded earlier."""
         self._repository = repository
         self._commit = listing["commit"]
         self._cache = cache
+        self._ref = _ref_file(repository, revision or _DEFAULT_REVISION)
 
     def path(self, name: str) -> Path:
         """Return where a file is on the disk, after downloading it if it is not there yet."""
         path = super().path(name)
-        if path.is_file():
-            return path
+        if not path.is_file():
+            path = self._download(name)
+        self._record_commit()
+        return path
+
+    def _record_commit(self) -> None:
+        """Note in the hub client's cache which commit the revision is, if nothing has. Offline, others need that.
+
+        The client leaves it out, because it is asked for a commit's files and not for a revision's.
+        """
+        if self._ref.name != self._commit and not self._ref.exists():
+            with contextlib.suppress(OSError), replacing(self._ref) as scratch:
+                scratch.write_text(self._commit)
+
+    def _download(self, name: str) -> Path:
         from huggingface_hub import hf_hub_download
 
         self._cache.refuse_if_prepared(f"{name} of {self.name}")
         _switch_off_telemetry()
-        with _hub_errors_explained(self.name), _download_bar_class(name) as bar_class:
+        with hub_errors_explained(self.name), _download_bar_class(name) as bar_class:
             return Path(hf_hub_download(self._repository, name, revision=self._commit, tqdm_class=bar_class))
 
     def digest(self, name: str) -> str:
@@ -134,7 +153,12 @@ def _find_listing(repository: str, revision: str, cache: Cache, refresh: bool) -
         listing = listing or _list_downloaded_files(repository, revision)
         if listing is None:
             raise
-        logger.info("using the files that are already downloaded: %s", error)
+        from huggingface_hub import constants
+
+        level = logging.INFO if constants.HF_HUB_OFFLINE else logging.WARNING
+        logger.log(
+            level, "using the files of %s that are already downloaded, which may not be all: %s", repository, error
+        )
     return listing
 
 
@@ -153,12 +177,19 @@ def _snapshots(repository: str) -> Path:
     return Path(constants.HF_HUB_CACHE) / f"models--{repository.replace('/', '--')}" / "snapshots"
 
 
+def _ref_file(repository: str, revision: str) -> Path:
+    """Return the file in the hub client's cache that holds the commit of a branch or a tag."""
+    if ".." in revision.split("/") or revision.startswith("/"):
+        raise ModelError(f"{revision!r} is not the name of a revision")
+    return _snapshots(repository).parent / "refs" / revision
+
+
 def _ask_hub(repository: str, revision: str) -> _Listing:
     """Fetch a revision's listing. A name with `..` in its path could lead out of the folder, and is left out."""
     from huggingface_hub import HfApi
 
     _switch_off_telemetry()
-    with _hub_errors_explained(repository):
+    with hub_errors_explained(repository):
         info = HfApi().model_info(repository, revision=revision, timeout=_TIMEOUT_SECONDS)
     names = [file.rfilename for file in info.siblings or ()]
     safe_names = [name for name in names if ".." not in name.split("/")]
@@ -167,34 +198,10 @@ def _ask_hub(repository: str, revision: str) -> _Listing:
 
 def _list_downloaded_files(repository: str, revision: str) -> _Listing | None:
     """Return a listing of what another program, such as transformers, has put in the hub client's cache."""
-    from huggingface_hub import snapshot_download
-
-    try:
-        snapshot = Path(str(snapshot_download(repository, revision=revision, local_files_only=True)))
-        return {"commit": snapshot.name, "files": ModelFolder(snapshot).files}
-    except (OSError, ValueError):
-        return None
-
-
-@contextlib.contextmanager
-def _hub_errors_explained(repository: str) -> Iterator[None]:
-    """Turn any error of the hub client into a `ModelError` that says what to do."""
-    from huggingface_hub import errors
-
-    try:
-        yield
-    except errors.RevisionNotFoundError as error:
-        raise ModelError(f"{repository} has no such revision on the hub") from error
-    except errors.HfHubHTTPError as error:
-        raise ModelError(
-            f"{repository!r} is not a file or folder here, and the hub answers {error.response.status_code} "
-            "for it. Check the spelling; for a private or gated model, run `hf auth login`."
-        ) from error
-    except Exception as error:  # Network errors have no common base across the hub client's versions.
-        raise ModelError(
-            f"{repository} is not in the cache, and cannot be downloaded ({error}). "
-            "Run `ultra-infer prepare` while online."
-        ) from error
+    ref = _ref_file(repository, revision)
+    commit = ref.read_text().strip() if ref.is_file() else revision
+    files = ModelFolder(_snapshots(repository) / commit).files
+    return {"commit": commit, "files": files, "is_partial": True} if files else None
 
 
 @contextlib.contextmanager

@@ -14,6 +14,7 @@ from ultra_infer.base.cache import Cache
 from ultra_infer.base.errors import ModelError, UnsupportedError
 from ultra_infer.sources.folder import ModelFolder
 from ultra_infer.sources.hub import HubFolder, is_hub_id
+from ultra_infer.sources.hub_errors import AbsentFromHubError
 from ultra_infer.sources.huggingface import CONFIG_FILE, token_limit
 
 logger = logging.getLogger(__name__)
@@ -135,18 +136,22 @@ def _options_of_original_model(folder: ModelFolder, cache: Cache) -> dict[str, A
     if not is_onnx_copy or not is_hub_id(original):
         return {}
 
-    options = cache.read("pooling", original)
-    if options is None:
-        try:
-            original_folder = HubFolder(original, None, cache)
-            options = _read_embed_options(original_folder)
-            if modules_after_pooling(original_folder):
-                raise UnsupportedError(f"{folder.name} lacks the layers that follow the pooling. Load {original}.")
-        except ModelError as error:
-            logger.warning("%s does not say how it pools, so check `options.pooling`: %s", folder.name, error)
-            options = {}
-        cache.write("pooling", original, options, original)
-    return dict(options)
+    options = cache.read("original-options", original)
+    if options is not None:
+        return dict(options)
+    try:
+        original_folder = HubFolder(original, None, cache)
+        options = _read_embed_options(original_folder)
+        if modules_after_pooling(original_folder):
+            raise UnsupportedError(f"{folder.name} lacks the layers that follow the pooling. Load {original}.")
+    except ModelError as error:
+        logger.warning("%s does not say how it pools, so check `options.pooling`: %s", folder.name, error)
+        if isinstance(error, AbsentFromHubError):  # After any other failure, the next load asks again.
+            cache.write("original-options", original, {}, original)
+        return {}
+    if original_folder.is_fully_listed:
+        cache.write("original-options", original, options, original)
+    return options
 
 
 def _read_embed_options(folder: ModelFolder) -> dict[str, Any]:

@@ -15,7 +15,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import Any, Self, TypeVar
+from typing import Any, TypeVar
 
 from ultra_infer.base.errors import InferenceError
 from ultra_infer.base.processes.cancellation import Cancellation
@@ -136,14 +136,6 @@ class ChildProcess:
             self._owner.join(EXIT_SECONDS)
         self.kill()
         self.wait()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, error_type: object, *details: object) -> None:
-        if error_type is KeyboardInterrupt:
-            self.kill()
-        self.close()
 
     def _await_answer(self, number: int, call: _OpenCall, on_event: Callable[[Any], object] | None) -> Any:
         with contextlib.closing(_ShownSteps()) as steps:

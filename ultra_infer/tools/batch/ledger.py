@@ -32,6 +32,7 @@ _CREATE_ROWS_TABLE = """
     CREATE TABLE rows (
         key PRIMARY KEY,  -- The row's key, as JSON.
         input,            -- The row's fields, as JSON.
+        digests,          -- Those of its files when an earlier run did it, as JSON.
         done,             -- Whether the output has a line for the row.
         failed,           -- Whether an earlier run wrote an error in that line.
         number            -- The row's place in this run's inputs, from 1. It is 0 if only the output has the row.
@@ -114,6 +115,12 @@ class Ledger:
         if has_failed:
             self.failed += 1
 
+    def recorded_digests(self) -> Iterator[tuple[Row, dict[str, str]]]:
+        """Yield each planned row that an earlier run has done, with the digests that its files had then."""
+        query = "SELECT key, input, digests FROM rows WHERE done AND number > 0 AND digests != '{}' ORDER BY rowid"
+        for key, fields, digests in self._index.execute(query):
+            yield Row(json.loads(key), json.loads(fields)), json.loads(digests)
+
     def pending(self, sort_by_key: bool) -> Iterator[Row]:
         """Yield the rows that are not done, in the order of their keys or else in the order that they were planned.
 
@@ -180,10 +187,11 @@ class Ledger:
 
     def _index_line(self, line: bytes, line_number: int) -> None:
         try:
-            record = json.loads(line)
+            record = dict(json.loads(line))
+            digests = json.dumps(dict(record.get("sha256", {})))  # The lines of the first release have none.
             self._index.execute(
-                "INSERT OR IGNORE INTO rows (key, input, done, failed, number) VALUES (?, ?, 1, ?, 0)",
-                [json.dumps(record["key"]), json_text(record["input"]), "error" in record],
+                "INSERT OR IGNORE INTO rows (key, input, digests, done, failed, number) VALUES (?, ?, ?, 1, ?, 0)",
+                [json.dumps(record["key"]), json_text(record["input"]), digests, "error" in record],
             )
         except (ValueError, KeyError, TypeError):
             raise ConfigError(f"{self._output}, line {line_number}, is damaged. Delete that line.") from None

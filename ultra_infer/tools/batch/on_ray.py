@@ -17,10 +17,10 @@ from ultra_infer.base.errors import InferenceError
 from ultra_infer.contract.option import FASTEST, RuntimeOption
 from ultra_infer.deploy.description import Description
 from ultra_infer.deploy.loading import load_description
-from ultra_infer.deploy.resolving import resolve
 from ultra_infer.runtime.sharing.planning import automatic_fallback
+from ultra_infer.tools.batch.isolation import IsolatedWorker
 from ultra_infer.tools.batch.rows import Row
-from ultra_infer.tools.batch.worker import BatchWorker, Outcome
+from ultra_infer.tools.batch.worker import Outcome
 from ultra_infer.tools.cluster import connected, for_workers
 
 _MAX_ROWS_PER_BLOCK = 32
@@ -33,7 +33,7 @@ class _BlockRunner:
     """The Ray actor of one worker. It is called with one block of rows at a time, and returns their outcomes."""
 
     def __init__(self, description: Description, base: Path, files: str) -> None:
-        self._worker = BatchWorker(resolve(description), base, files)
+        self._worker = IsolatedWorker(description, base, files)
 
     def __call__(self, block: Any) -> Any:
         import pyarrow

@@ -2,7 +2,8 @@
 
 import csv
 import json
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TextIO, TypeAlias
@@ -11,6 +12,7 @@ from ultra_infer.base.errors import InputError, suggest
 from ultra_infer.base.files import files_under
 from ultra_infer.base.settings import SettingError, parse_settings
 from ultra_infer.tasks.items import ItemReader
+from ultra_infer.tasks.options import value_types
 from ultra_infer.tasks.registry import TaskType
 
 MAX_LINE = 2**24
@@ -18,6 +20,7 @@ _TABLE_SUFFIXES = (".csv", ".tsv")
 _JSON_LINES_SUFFIXES = (".jsonl", ".ndjson", ".json")
 ROWS_SUFFIXES = _TABLE_SUFFIXES + _JSON_LINES_SUFFIXES
 _DELIMITERS = ",;\t"
+_GROUPED_DIGITS = re.compile(r"[+-]?[1-9][0-9]{0,2}\.[0-9]{3}")
 
 Cells: TypeAlias = Iterable[tuple[str, Any]]
 """One row's values, each with its column as the file spells it."""
@@ -42,27 +45,28 @@ def is_rows_file_name(name: str, reader: ItemReader) -> bool:
     return name.lower().endswith(ROWS_SUFFIXES) and not name.lower().endswith(reader.suffixes)
 
 
-def read_rows(inputs: Path, task: TaskType) -> Iterator[Row]:
-    """Yield the rows of a file, or a row for each of the task's files in a folder. A document gives one a page."""
+def read_rows(inputs: Path, task: TaskType, on_skipped: Callable[[Path], object] = lambda path: None) -> Iterator[Row]:
+    """Yield the rows of a file, or a row for each of the task's files in a folder. A document gives one a page.
+
+    `on_skipped` gets each of a folder's other files.
+    """
     reader = task.cls.item_reader()
     base = base_folder(inputs)
-    for row in _rows_as_given(inputs, task):
+    for row in _folder_rows(inputs, task, on_skipped) if inputs.is_dir() else _file_rows(inputs, task):
         for key_ending, fields in reader.split_row(row.fields, base).items():
             yield Row(row.key + key_ending, fields)
 
 
-def _rows_as_given(inputs: Path, task: TaskType) -> Iterator[Row]:
-    if inputs.is_dir():
-        yield from _folder_rows(inputs, task)
-        return
+def _file_rows(inputs: Path, task: TaskType) -> Iterator[Row]:
     if inputs.exists() and inputs.suffix.lower() not in ROWS_SUFFIXES:
         raise InputError(f"the inputs are a folder, a .csv file or a .jsonl file; got {inputs}")
 
-    read_cells = _table_cells if inputs.suffix.lower() in _TABLE_SUFFIXES else _json_cells
+    is_table = inputs.suffix.lower() in _TABLE_SUFFIXES
     with inputs.open(encoding="utf-8-sig", newline="") as file:
         lines = _CountedLines(file)
         try:
-            for number, cells in enumerate(read_cells(lines), 1):
+            rows = _table_cells(lines, _number_columns(task)) if is_table else _json_cells(lines)
+            for number, cells in enumerate(rows, 1):
                 yield _parse_row(cells, number, task)
         except UnicodeDecodeError:
             raise InputError(f"{inputs} is not UTF-8 text. Save it as UTF-8.") from None
@@ -70,11 +74,11 @@ def _rows_as_given(inputs: Path, task: TaskType) -> Iterator[Row]:
             raise InputError(f"{inputs}, line {lines.count}: {error}") from None
 
 
-def _folder_rows(folder: Path, task: TaskType) -> Iterator[Row]:
+def _folder_rows(folder: Path, task: TaskType, on_skipped: Callable[[Path], object]) -> Iterator[Row]:
     suffixes = task.cls.item_reader().suffixes
     if not suffixes:
         raise InputError(f"the {task.name} task takes a rows file, and {folder} is a folder")
-    for path in files_under(folder, suffixes):
+    for path in files_under(folder, suffixes, on_skipped):
         name = path.relative_to(folder).as_posix()
         yield Row(name, {"file": name})
 
@@ -96,7 +100,7 @@ class _CountedLines(Iterator[str]):
         return line
 
 
-def _table_cells(lines: _CountedLines) -> Iterator[Cells]:
+def _table_cells(lines: _CountedLines, number_columns: Collection[str]) -> Iterator[Cells]:
     """Yield each row's cells that are not empty. The delimiter is the one that the header has most of."""
     header = next((line for line in lines if line.strip(f"{_DELIMITERS} \r\n")), "")
     delimiter = max(_DELIMITERS, key=header.count)
@@ -107,8 +111,27 @@ def _table_cells(lines: _CountedLines) -> Iterator[Cells]:
         if any(cell.strip() for cell in cells[len(columns) :]):
             raise InputError(f"it has {len(cells)} cells for {len(columns)} columns. Quote a text with {delimiter!r}.")
         filled = [(column, cell) for column, cell in zip(columns, cells, strict=False) if cell.strip()]
+        if delimiter != ",":
+            _refuse_grouped_digits(filled, number_columns)
         if filled:
             yield filled
+
+
+def _number_columns(task: TaskType) -> list[str]:
+    columns = task.cls.item_reader().columns
+    fields = columns.model_fields if columns else {}
+    return [name for name, field in fields.items() if value_types(field.annotation) <= {int, float}]
+
+
+def _refuse_grouped_digits(cells: Cells, number_columns: Collection[str]) -> None:
+    """Refuse a number such as 2.000. A spreadsheet that avoids the comma as its delimiter writes 2000 in that way."""
+    for column, cell in cells:
+        number = cell.strip()
+        if column.strip().lower() in number_columns and _GROUPED_DIGITS.fullmatch(number):
+            raise InputError(
+                f"{column.strip()}: {number} may mean {float(number):g} or {number.replace('.', '')}. "
+                "Save the numbers without a thousands separator."
+            )
 
 
 def _json_cells(lines: _CountedLines) -> Iterator[Cells]:

@@ -2,10 +2,9 @@
 
 import hashlib
 import io
-import itertools
 import re
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,13 +15,15 @@ from PIL import Image
 from ultra_infer.base.json_text import json_text
 from ultra_infer.base.machine import peak_memory
 from ultra_infer.base.user_code import failing_the_item
-from ultra_infer.deploy.deployment import Deployment
+from ultra_infer.deploy.description import Description
 from ultra_infer.deploy.loading import open_task
+from ultra_infer.deploy.resolving import resolve
 from ultra_infer.ir.arrays import pack_arrays
 from ultra_infer.ir.tensor import Array
 from ultra_infer.tasks.items import Item
 from ultra_infer.tasks.results import as_png
 from ultra_infer.tasks.task import ItemError
+from ultra_infer.tools.batch.row_files import file_digests
 from ultra_infer.tools.batch.rows import Row
 
 _LONGEST_STEM = 100
@@ -42,26 +43,37 @@ class Outcome:
 class BatchWorker:
     """Runs rows. Their files are relative to `base`, and pictures and dumps go into the folder `files_folder`."""
 
-    def __init__(self, deployment: Deployment, base: Path, files_folder: str) -> None:
+    def __init__(self, description: Description, base: Path, files_folder: str) -> None:
+        deployment = resolve(description)
         self.task = open_task(deployment)
         self._base = base
         self._files_folder = files_folder
         self._has_dumps = deployment.has_dumps
 
-    def run(self, rows: Iterable[Row]) -> Iterator[Outcome]:
-        """Yield each row's outcome, in order. With dumps, each runs alone, so that it is known whose they are."""
-        group_size = 1 if self._has_dumps else self.task.items_at_once
-        remaining = iter(rows)
-        while group := list(itertools.islice(remaining, group_size)):
-            dumping = self.task.dumping() if self._has_dumps else nullcontext({})
-            start = time.perf_counter()
-            with peak_memory() as peak, dumping as dumps:
-                results = self._predict(group)
-            seconds = (time.perf_counter() - start) / len(group)
+    def group_size(self) -> int:
+        """Return how many rows to run at a time. With dumps, each runs alone, so that it is known whose they are."""
+        return 1 if self._has_dumps else self.task.items_at_once
 
-            cost = {"seconds": round(seconds, 6), "peak_memory_bytes": peak[0]}
-            for row, result in zip(group, results, strict=True):
-                yield self._outcome(row, result, dumps, cost)
+    def run(self, rows: Sequence[Row]) -> list[Outcome]:
+        """Return each row's outcome, in order."""
+        heads = [self.head_of_line(row) for row in rows]
+        dumping = self.task.dumping() if self._has_dumps else nullcontext({})
+        start = time.perf_counter()
+        with peak_memory() as peak, dumping as dumps:
+            results = self._predict(rows)
+        seconds = (time.perf_counter() - start) / len(rows)
+
+        cost = {"seconds": round(seconds, 6), "peak_memory_bytes": peak[0]}
+        return [self._outcome(head, result, dumps, cost) for head, result in zip(heads, results, strict=True)]
+
+    def head_of_line(self, row: Row) -> dict[str, Any]:
+        """Return what a row's line says of its input."""
+        head: dict[str, Any] = {"key": row.key, "input": row.fields}
+        digests = file_digests(row.fields, self.task.item_reader(), self._base)
+        return head | {"sha256": digests} if digests else head
+
+    def close(self) -> None:
+        self.task.close()
 
     def _predict(self, rows: Sequence[Row]) -> list[Any]:
         """Return each row's result, or the error that reading or running it gave."""
@@ -76,16 +88,16 @@ class BatchWorker:
         except ItemError as error:
             return error
 
-    def _outcome(self, row: Row, result: Any, dumps: Mapping[str, Array], cost: dict[str, Any]) -> Outcome:
-        head = {"key": row.key, "input": row.fields}
+    def _outcome(self, head: dict[str, Any], result: Any, dumps: Mapping[str, Array], cost: dict[str, Any]) -> Outcome:
+        key = head["key"]
         error = result if isinstance(result, Exception) else None
         if error is None:
             try:
-                fields, files = self._result_fields(row.key, result, dumps)
-                return Outcome(row.key, json_text(head | fields | cost), failed=False, files=files)
+                fields, files = self._result_fields(key, result, dumps)
+                return Outcome(key, json_text(head | fields | cost), failed=False, files=files)
             except ItemError as conversion_error:
                 error = conversion_error
-        return Outcome(row.key, json_text(head | {"error": str(error)} | cost), failed=True)
+        return Outcome(key, json_text(head | {"error": str(error)} | cost), failed=True)
 
     def _result_fields(
         self, key: str, result: Any, dumps: Mapping[str, Array]
