@@ -16,5 +16,6 @@ for source in dist/*.whl "git+file://$root"; do
     env/bin/python -m pip install --quiet --no-compile "$source"
     ULTRA_INFER_CACHE=$work/cache env/bin/ultra-infer run microsoft/resnet-50 cat.jpg | grep " cat"
     env/bin/python -c "import importlib.resources as r; assert (r.files('ultra_infer.debug') / 'report.html').is_file()"
+    env/bin/python -c "import importlib.resources as r; assert (r.files('ultra_infer.serving') / 'static/main.js').is_file()"
     env/bin/python -m pip uninstall --quiet --yes ultra-infer
 done

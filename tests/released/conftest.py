@@ -26,6 +26,8 @@ DELIBERATE_CHANGES = [
     (r"test_run_prints_text_and_fills_a_folder\[ocr", r"/written/1/1/size/0 "),
     # The release refused any query, and a query now holds options.
     (r"test_each_post_route_answers_as_before\[classify", r"/predict with a query/"),
+    # The release refused any form, and a form is now read.
+    (r"test_each_post_route_answers_as_before", r"/predict a form/"),
 ]
 """The cases, and the places in their values, that are meant to differ from the release."""
 

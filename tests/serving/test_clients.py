@@ -152,3 +152,14 @@ def test_ray_serve_replicas_answer_the_same_clients(configs, loopback_only):
         with ui.load(configs["tiny"]) as task:
             expected = task.predict(MESSAGES, ui.GenerationConfig(temperature=0)).text
         assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == expected
+
+
+def test_langchains_token_ids_get_a_message_whose_mend_works(server):
+    import openai
+    from langchain_openai import OpenAIEmbeddings
+
+    settings = {"model": "words", "base_url": f"{server.url}/v1", "api_key": "none"}
+    with pytest.raises(openai.BadRequestError, match="check_embedding_ctx_length=False"):
+        # These are the ids of 'hello world' that LangChain would send, after downloading OpenAI's tokenizer.
+        OpenAIEmbeddings(**settings).client.create(model="words", input=[[15339, 1917]])
+    assert len(OpenAIEmbeddings(**settings, check_embedding_ctx_length=False).embed_query("hello world")) == 384

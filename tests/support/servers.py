@@ -10,6 +10,7 @@ import time
 from dataclasses import dataclass
 
 import httpx
+import psutil
 import yaml
 
 import support
@@ -22,6 +23,10 @@ class Server:
     process: subprocess.Popen
     url: str
     http: httpx.Client
+    grpc_address: str | None
+
+    def workers(self):
+        return psutil.Process(self.process.pid).children()
 
     def metric(self, name, **labels):
         """The sum of the series that have these labels."""
@@ -46,9 +51,10 @@ def start(*arguments, env=None, **more):
 
 
 @contextlib.contextmanager
-def serving(*arguments, env=None, log=None):
+def serving(*arguments, env=None, log=None, verbose=False):
     """A server. Its log must have no traceback, unless the list `log` is given to receive it."""
-    with start("serve", *arguments, "--port", 0, env=env, stderr=subprocess.PIPE) as process:
+    command = ["--verbose", "serve"] if verbose else ["serve"]
+    with start(*command, *arguments, "--port", 0, env=env, stderr=subprocess.PIPE) as process:
         try:
             said = ""
             while not said.endswith("Ready\n"):
@@ -56,7 +62,8 @@ def serving(*arguments, env=None, log=None):
                 assert line, said
             url = re.search(r"http://127.0.0.1:\d+", said)[0]
             with httpx.Client(base_url=url, timeout=120, trust_env=False) as http:
-                yield Server(process, url, http)
+                grpc_line = re.search(r"gRPC on (\S+)", said)
+                yield Server(process, url, http, grpc_line and grpc_line[1])
         finally:
             process.terminate()
             said = process.communicate(timeout=120)[1]
@@ -73,3 +80,11 @@ def eventually(condition, seconds=120):
         assert time.monotonic() < end
         time.sleep(0.01)
     return value
+
+
+def has_ended(process):
+    """A process whose parent has died may stay a zombie in a container."""
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True

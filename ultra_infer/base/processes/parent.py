@@ -18,27 +18,16 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from ultra_infer.base.errors import InferenceError
+from ultra_infer.base.processes import bootstrap
 from ultra_infer.base.processes.cancellation import Cancellation
 from ultra_infer.base.processes.channel import Channel, Envelope, MessageKind, ProgressReport
-from ultra_infer.base.processes.child import EXIT_SECONDS, answer_parent
+from ultra_infer.base.processes.child import EXIT_SECONDS
 from ultra_infer.base.progress import Advance, progress
 
 Value = TypeVar("Value")
 
 _SECONDS_BETWEEN_CHECKS = 0.1
 _PIPE_BYTES = 2**20
-
-_CHILD_SCRIPT = f"""
-import json, os, sys
-incoming, outgoing = os.dup(0), os.dup(1)
-os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-os.dup2(2, 1)
-sys.stdout = sys.stderr
-sys.path[:], parent_id, log_level = json.loads(sys.argv.pop())
-from {answer_parent.__module__} import answer_parent
-answer_parent(incoming, outgoing, parent_id, log_level)
-"""
-"""The child moves the pipes aside, since engines print, and takes the parent's `sys.path`."""
 
 
 class ChildEndedError(InferenceError):
@@ -237,8 +226,13 @@ def _start_python(label: str) -> "subprocess.Popen[bytes]":
     """Start a child in a session of its own, which keeps a terminal's Ctrl-C from it and groups its own children."""
     log_level = logging.getLogger("ultra_infer").getEffectiveLevel()
     settings = json.dumps([list(map(str, sys.path)), os.getpid(), log_level])
-    command = [sys.executable, "-P", "-c", _CHILD_SCRIPT, label, settings]
-    process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True)
+    process = subprocess.Popen(
+        [sys.executable, "-P", bootstrap.__file__, label],
+        env=os.environ | {bootstrap.SETTINGS_VARIABLE: settings},
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        start_new_session=True,
+    )
     if sys.platform == "linux":
         import fcntl
 
