@@ -26,6 +26,8 @@ NAMES = (
     "speech",
     "parts",
     "serve",
+    "workers",
+    "endurance",
     "batch",
     "capture",
     "overhead",

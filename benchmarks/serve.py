@@ -4,6 +4,7 @@ import contextlib
 import http.client
 import itertools
 import json
+import os
 import re
 import subprocess
 import tempfile
@@ -22,15 +23,21 @@ CLIENTS, PREDICT = 32, "/v1/models/m/predict"
 
 
 @contextlib.contextmanager
-def serving(folder, **settings):
-    """Yields the server's process and its port."""
+def serving(folder, checkout=None, **settings):
+    """Yields the server's process and its port. `checkout` is a folder with other code to run."""
     (file := Path(folder, "m.yaml")).write_text(json.dumps({"backend": "openvino", "threads": THREADS} | settings))
-    with subprocess.Popen(command("serve", file, "--port", 0), stderr=subprocess.PIPE, text=True) as process:
+    place = {"cwd": checkout, "env": os.environ | {"PYTHONPATH": f"{checkout}/backends"}} if checkout else {}
+    with subprocess.Popen(command("serve", file, "--port", 0), stderr=subprocess.PIPE, text=True, **place) as process:
         try:
             said = "".join(itertools.takewhile(lambda line: line != "Ready\n", process.stderr))
             yield psutil.Process(process.pid), int(re.search(r"127.0.0.1:(\d+)", said)[1])
         finally:
             process.terminate()
+
+
+def memory_of(server):
+    """The resident bytes of the front end and its workers."""
+    return sum(process.memory_info().rss for process in (server, *server.children()))
 
 
 def load(port, path, bodies, seconds, clients=CLIENTS):
@@ -77,8 +84,8 @@ def pictures(folder):
         compare(
             "ResNet-50", "HTTP over `batch_predict`", [lambda: load(port, PREDICT, bodies, 2)[0], in_process], ">= 0.85"
         )
-        before, replies = server.memory_info().rss, load(port, PREDICT, bodies, 60)[1]
-        after, work = server.memory_info().rss, f"{CLIENTS} clients for a minute"
+        before, replies = memory_of(server), load(port, PREDICT, bodies, 60)[1]
+        after, work = memory_of(server), f"{CLIENTS} clients for a minute"
     report(work, "wrong or lost answers", [wrong(replies)], "<= 0", f"of {len(replies):,}")
     report(
         work, "memory after over before", [after / before], "<= 1.05", f"{after / 1e6:.0f} and {before / 1e6:.0f} MB"

@@ -136,7 +136,9 @@ def test_both_clients_see_the_same_metadata_config_statistics_and_classes(client
     over_http = http.InferenceServerClient(server.url.removeprefix("http://"))
     tensor = http.InferInput("x", X.shape, "FP32").set_data_from_numpy(X)
     for each, module, inputs in ((over_http, http, [tensor]), (client, grpc, inputs_of({"x": X}))):
-        result = each.infer("double", inputs, outputs=[module.InferRequestedOutput("y", class_count=1)], headers={**KEY})
+        result = each.infer(
+            "double", inputs, outputs=[module.InferRequestedOutput("y", class_count=1)], headers={**KEY}
+        )
         assert result.as_numpy("y").tolist() == [[b"5.000000:1"], [b"8.000000:0"]]
 
     assert [*client.get_model_metadata("double", "1", headers=KEY).inputs[0].shape] == [-1, 2]

@@ -1,16 +1,19 @@
 """The deadlines of an HTTP connection that uvicorn lacks, so that no slow client can hold one open for ever."""
 
 import asyncio
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from uvicorn.protocols.http.h11_impl import H11Protocol
+if TYPE_CHECKING:
+    from uvicorn.protocols.http.h11_impl import H11Protocol as AutoHTTPProtocol
+else:  # This is the faster httptools if that is installed. Both have the members that are used here.
+    from uvicorn.protocols.http.auto import AutoHTTPProtocol
 
 _HEADER_SECONDS = 20
 """From a request's first byte to the end of its headers. A new connection has as long to send that byte."""
 _BODY_SECONDS_WHEN_STOPPING = 5
 
 
-class DeadlineProtocol(H11Protocol):
+class DeadlineProtocol(AutoHTTPProtocol):
     """Closes a connection whose headers do not end, or whose body does not when the server is stopping."""
 
     _header_timer: asyncio.TimerHandle | None = None

@@ -1,6 +1,5 @@
 """Running the server's front end in this process, with uvicorn, until a signal asks it to stop."""
 
-import asyncio
 import math
 import signal
 import socket
@@ -31,10 +30,10 @@ def serve(service: ModelService, host: str, port: int, grpc_port: int | None, re
     """
     with listen(host, port) as listener, closing(service):
         url = server_url(host, listener.getsockname()[1])
-        front_end = _FrontEnd(service, listener, None if grpc_port is None else _address(host, grpc_port))
+        front_end = _FrontEnd(service, None if grpc_port is None else _address(host, grpc_port))
         try:
             with until_signal():
-                bound_grpc_port = front_end.start()
+                bound_grpc_port = front_end.start(listener)
                 report(f"Listening on {url}")
                 if bound_grpc_port:
                     report(f"Listening for gRPC on {_address(host, bound_grpc_port)}")
@@ -49,15 +48,10 @@ def serve(service: ModelService, host: str, port: int, grpc_port: int | None, re
             front_end.stop()
 
 
-class _FrontEnd:
-    """The thread whose event loop answers HTTP and gRPC."""
+class _FrontEnd(uvicorn.Server):
+    """The HTTP server, in a thread of its own. Its event loop answers gRPC too."""
 
-    def __init__(self, service: ModelService, listener: socket.socket, grpc_address: str | None) -> None:
-        self.stopped = threading.Event()
-        self._service = service
-        self._listener = listener
-        self._grpc_address = grpc_address
-        self._grpc_port: Future[int | None] = Future()
+    def __init__(self, service: ModelService, grpc_address: str | None) -> None:
         config = uvicorn.Config(
             create_app(service),
             http=DeadlineProtocol,
@@ -67,43 +61,47 @@ class _FrontEnd:
             timeout_keep_alive=_KEEP_ALIVE_SECONDS,
             timeout_graceful_shutdown=math.ceil(max(service.longest_timeout, _LEAST_SECONDS_TO_STOP)),
         )
-        self._http_server = uvicorn.Server(config)
+        super().__init__(config)
+        self.stopped = threading.Event()
+        self._service = service
+        self._grpc_address = grpc_address
+        self._grpc_port: Future[int | None] = Future()
 
-    def start(self) -> int | None:
+    def start(self, listener: socket.socket) -> int | None:
         """Start the thread, and return the port of gRPC if that is served."""
-        threading.Thread(target=self._run, name="front end", daemon=True).start()
+        threading.Thread(target=self._run_until_stopped, args=(listener,), name="front end", daemon=True).start()
         return self._grpc_port.result()
 
     def stop(self) -> None:
         """Take no more connections, and wait for the requests that are under way."""
-        self._http_server.should_exit = True
+        self.should_exit = True
         self.stopped.wait()
 
-    def _run(self) -> None:
-        try:
-            asyncio.run(self._serve())
-        finally:
-            self.stopped.set()
-
-    async def _serve(self) -> None:
+    async def serve(self, sockets: list[socket.socket] | None = None) -> None:
         if self._grpc_address is None:
             self._grpc_port.set_result(None)
-            await self._http_server.serve([self._listener])
+            await super().serve(sockets)
             return
 
-        try:
-            from ultra_infer.serving.open_inference.grpc_server import GrpcServer
+        from ultra_infer.serving.open_inference.grpc_server import GrpcServer
 
-            grpc_server = GrpcServer(self._service, self._grpc_address)
-            await grpc_server.start()
-        except Exception as error:
-            self._grpc_port.set_exception(error)
-            return
+        grpc_server = GrpcServer(self._service, self._grpc_address)
+        await grpc_server.start()
         self._grpc_port.set_result(grpc_server.port)
         try:
-            await self._http_server.serve([self._listener])
+            await super().serve(sockets)
         finally:
             await grpc_server.stop()
+
+    def _run_until_stopped(self, listener: socket.socket) -> None:
+        try:
+            self.run([listener])
+        except Exception as error:
+            if self._grpc_port.done():
+                raise
+            self._grpc_port.set_exception(error)
+        finally:
+            self.stopped.set()
 
 
 def _status_line(model: ServedModel) -> str:

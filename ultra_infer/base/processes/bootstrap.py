@@ -16,10 +16,10 @@ def main() -> None:
     os.dup2(_STDERR, _STDOUT)
     sys.stdout = sys.stderr
 
-    sys.path[:], parent_id, log_level = json.loads(os.environ.pop(SETTINGS_VARIABLE))
+    sys.path[:], arena_files, parent_id, log_level = json.loads(os.environ.pop(SETTINGS_VARIABLE))
     from ultra_infer.base.processes.child import answer_parent
 
-    answer_parent(incoming, outgoing, parent_id, log_level)
+    answer_parent(incoming, outgoing, arena_files, parent_id, log_level)
 
 
 if __name__ == "__main__":

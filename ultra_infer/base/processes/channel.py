@@ -1,7 +1,7 @@
 """Messages between two processes, over a pair of pipes.
 
-A message is a header, the sizes of its large arrays, a pickle, and then those arrays. They are written straight from
-their memory, and read straight into the memory in which the receiver uses them.
+A message is a header, the places of its large arrays, and a pickle of the rest. A large array is copied once, into
+shared memory, where the receiver uses it. Where there is none or no room in it, the array follows in the pipe.
 """
 
 import contextlib
@@ -9,13 +9,19 @@ import enum
 import pickle
 import struct
 import threading
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import IO, Any
 
 import numpy as np
 
+from ultra_infer.base.processes.shared_arena import SharedArena
+
 _HEADER = struct.Struct("<BQQI")
-"""The kind of message, the number of its call, the bytes of its pickle, and how many arrays follow that."""
+"""The kind of message, the number of its call, the bytes of its pickle, and how many large arrays it has."""
+_ARRAY_PLACE = struct.Struct("<QQ")
+"""An array's offset in the shared memory, and its bytes."""
+_IN_THE_PIPE = 0
 _LARGE_ARRAY_BYTES = 2**15
 
 
@@ -59,7 +65,9 @@ class ProgressReport:
 class Channel:
     """One process's end. Any thread may send, and one thread receives."""
 
-    def __init__(self, incoming: IO[bytes], outgoing: IO[bytes]) -> None:
+    def __init__(self, incoming: IO[bytes], outgoing: IO[bytes], arena_files: Sequence[int]) -> None:
+        """`arena_files` has the arena for incoming arrays and that for outgoing ones, or is empty."""
+        self._arenas = [SharedArena(descriptor) for descriptor in arena_files]
         self._incoming = incoming
         self._outgoing = outgoing
         self._sending = threading.Lock()
@@ -77,18 +85,23 @@ class Channel:
 
         pickled = pickle.dumps(value, protocol=5, buffer_callback=stays_in_pickle)
         header = _HEADER.pack(kind, call_number, len(pickled), len(arrays))
-        sizes = struct.pack(f"<{len(arrays)}Q", *(memory.nbytes for memory in arrays))
+        places, in_the_pipe = [], []
+        for memory in arrays:
+            offset = self._arenas[1].place(memory) if self._arenas else None
+            places.append(_ARRAY_PLACE.pack(offset or _IN_THE_PIPE, memory.nbytes))
+            if offset is None:
+                in_the_pipe.append(memory)
+
         with self._sending, contextlib.suppress(OSError, ValueError):
-            self._outgoing.writelines([header, sizes, pickled, *arrays])
+            self._outgoing.writelines([header, *places, pickled, *in_the_pipe])
             self._outgoing.flush()
 
     def receive(self) -> Envelope:
         """Wait for the next message. Raise EOFError once the other process has closed its end."""
         kind, call_number, pickle_size, array_count = _HEADER.unpack(self._read(_HEADER.size))
-        sizes = struct.Struct(f"<{array_count}Q")
-        array_sizes = sizes.unpack(self._read(sizes.size))
+        places = _ARRAY_PLACE.iter_unpack(self._read(array_count * _ARRAY_PLACE.size))
         pickled = self._read(pickle_size)
-        return Envelope(MessageKind(kind), call_number, pickled, [self._read_array(size) for size in array_sizes])
+        return Envelope(MessageKind(kind), call_number, pickled, [self._take_array(*place) for place in places])
 
     def stop_sending(self) -> None:
         """Close the outgoing pipe, which the other process sees as the end."""
@@ -101,7 +114,9 @@ class Channel:
             raise EOFError
         return data
 
-    def _read_array(self, size: int) -> Any:
+    def _take_array(self, offset: int, size: int) -> Any:
+        if offset != _IN_THE_PIPE:
+            return self._arenas[0].borrow(offset, size)
         array = np.empty(size, np.uint8)
         if self._incoming.readinto(array.data) < size:  # type: ignore[attr-defined]
             raise EOFError

@@ -73,9 +73,11 @@ def running_call() -> RunningCall:
     return _running_call.get()
 
 
-def answer_parent(incoming: int, outgoing: int, parent_id: int, log_level: int) -> None:
+def answer_parent(incoming: int, outgoing: int, arena_files: list[int], parent_id: int, log_level: int) -> None:
     """Answer the calls that arrive on a file descriptor, until the parent closes it or dies."""
-    channel = Channel(os.fdopen(incoming, "rb"), os.fdopen(outgoing, "wb"))
+    channel = Channel(os.fdopen(incoming, "rb"), os.fdopen(outgoing, "wb"), arena_files)
+    for descriptor in arena_files:
+        os.close(descriptor)
     _leave_signals_to_parent()
     if sys.platform == "linux":
         _die_with_parent(parent_id)

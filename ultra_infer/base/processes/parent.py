@@ -22,6 +22,7 @@ from ultra_infer.base.processes import bootstrap
 from ultra_infer.base.processes.cancellation import Cancellation
 from ultra_infer.base.processes.channel import Channel, Envelope, MessageKind, ProgressReport
 from ultra_infer.base.processes.child import EXIT_SECONDS
+from ultra_infer.base.processes.shared_arena import arena_files
 from ultra_infer.base.progress import Advance, progress
 
 Value = TypeVar("Value")
@@ -146,12 +147,10 @@ class ChildProcess:
     def _own_child(self, label: str, started: Future[None]) -> None:
         """Start the child and watch it to its end. Linux kills it when the thread that started it ends."""
         try:
-            self._process = _start_python(label)
-        except OSError as error:
+            self._start_child(label)
+        except Exception as error:
             started.set_exception(error)
             return
-        assert self._process.stdin and self._process.stdout
-        self._channel = Channel(self._process.stdout, self._process.stdin)
         receiver = threading.Thread(target=self._receive, name=label, daemon=True)
         receiver.start()
         started.set_result(None)
@@ -164,6 +163,12 @@ class ChildProcess:
         receiver.join(EXIT_SECONDS)
         self._channel.stop_sending()
         self._fail_open_calls(exceeded_timeout)
+
+    def _start_child(self, label: str) -> None:
+        with arena_files(2) as descriptors:
+            self._process = _start_python(label, descriptors)
+            assert self._process.stdin and self._process.stdout
+            self._channel = Channel(self._process.stdout, self._process.stdin, descriptors[::-1])
 
     def _watch(self) -> float | None:
         """Wait until the child is ending. If a call runs out of time first, return that call's timeout."""
@@ -222,15 +227,16 @@ class _ShownSteps:
             stack.close()
 
 
-def _start_python(label: str) -> "subprocess.Popen[bytes]":
+def _start_python(label: str, arena_descriptors: list[int]) -> "subprocess.Popen[bytes]":
     """Start a child in a session of its own, which keeps a terminal's Ctrl-C from it and groups its own children."""
     log_level = logging.getLogger("ultra_infer").getEffectiveLevel()
-    settings = json.dumps([list(map(str, sys.path)), os.getpid(), log_level])
+    settings = json.dumps([list(map(str, sys.path)), arena_descriptors, os.getpid(), log_level])
     process = subprocess.Popen(
         [sys.executable, "-P", bootstrap.__file__, label],
         env=os.environ | {bootstrap.SETTINGS_VARIABLE: settings},
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
+        pass_fds=arena_descriptors,
         start_new_session=True,
     )
     if sys.platform == "linux":

@@ -76,9 +76,8 @@ export function curlCommand(request) {
     parts.push(`--data-binary ${quoted(`@./${request.file.name}`)}`);
   } else {
     parts.push("-H 'Content-Type: application/json'");
-    // A system limits the length of an argument. No line of JSON can be the word that ends the document.
     const isLong = request.json.length > LONGEST_ARGUMENT;
-    parts.push(isLong ? `--data-binary @- <<'END'\n${request.json}\nEND` : `--data-raw ${quoted(request.json)}`);
+    parts.push(isLong ? `--data-binary @- ${hereDocument(request.json)}` : `--data-raw ${quoted(request.json)}`);
   }
   return parts.join(" \\\n  ");
 }
@@ -91,4 +90,12 @@ function urlOf(request) {
 
 function quoted(text) {
   return `'${text.replaceAll("'", "'\\''")}'`;
+}
+
+/** Return a text as a command's standard input, which may be longer than the system allows an argument to be. */
+function hereDocument(text) {
+  const lines = new Set(text.split("\n"));
+  let end = "END";
+  while (lines.has(end)) end += "_";
+  return `<<'${end}'\n${text}\n${end}`;
 }

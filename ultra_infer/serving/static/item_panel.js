@@ -81,7 +81,7 @@ function fileInput({ takes, suffixes }, submit) {
   let chosen;
   const picker = element("input", { id: "file", type: "file", accept: suffixes.join(",") });
   const fileName = element("strong", { id: "file-name" });
-  const prompt = `Drop ${FILE_PROMPTS[takes] ?? "a file"} here, or choose one`;
+  const prompt = `Drop or choose ${FILE_PROMPTS[takes] ?? "a file"}`;
 
   function useFile(file) {
     chosen = file;

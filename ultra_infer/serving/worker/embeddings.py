@@ -98,8 +98,10 @@ def _first_error(outcomes: Sequence[Any]) -> Exception | None:
 
 def _answer(task: Any, items: Sequence[Any], vectors: Sequence[Array], settings: EmbeddingSettings) -> Embeddings:
     prompt = {} if settings.prompt_name is None else {"prompt_name": settings.prompt_name}
-    token_count = sum(task.count_tokens(item, **prompt) for item in items)
-    truncated = []
-    if hasattr(task, "is_truncated"):
-        truncated = [index for index, item in enumerate(items) if task.is_truncated(item, **prompt)]
+    if hasattr(task, "measure"):
+        measures = [task.measure(item, **prompt) for item in items]
+    else:
+        measures = [(task.count_tokens(item, **prompt), False) for item in items]
+    token_count = sum(count for count, _ in measures)
+    truncated = [index for index, (_, is_truncated) in enumerate(measures) if is_truncated]
     return Embeddings(np.stack(vectors), int(token_count), truncated)

@@ -143,13 +143,14 @@ class Embedder(TextTask[Array]):
     def raw_outputs(self, text: str, /) -> list[Array]:
         return [self.predict(text)]
 
-    def count_tokens(self, text: str | TokenRow, prompt_name: str | None = None) -> int:
+    def count_tokens(self, text: str, prompt_name: str | None = None) -> int:
         """Return how many tokens the model reads for a text, with the prefix and after truncation."""
-        return len(self._row_of(text, self._prefix(prompt_name), warn=False).ids)
+        return self.measure(text, prompt_name)[0]
 
-    def is_truncated(self, text: str | TokenRow, prompt_name: str | None = None) -> bool:
-        """Tell whether a text is longer than the model reads."""
-        return self._row_of(text, self._prefix(prompt_name), warn=False).is_truncated
+    def measure(self, text: str | TokenRow, prompt_name: str | None = None) -> tuple[int, bool]:
+        """Return the same count, and whether the text is truncated."""
+        row = self._row_of(text, self._prefix(prompt_name), warn=False)
+        return len(row.ids), row.is_truncated
 
     def item_from_tokens(self, ids: Sequence[int]) -> TokenRow:
         """Return what stands for a text that is tokenised already. It gets no prefix."""
