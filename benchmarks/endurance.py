@@ -121,10 +121,11 @@ def keep_killing(server, names, stop):
     kills = []
     for name in itertools.cycle(names):
         if stop.wait(KILL_EVERY):
-            return kills
+            break
         workers = [worker for worker in server.children() if worker.cmdline()[-1].endswith(f" {name}")]
         kills.append((name, time.monotonic()))
         min(workers, key=psutil.Process.create_time).kill()
+    return kills
 
 
 def keep_reloading(clients, names, stop):
@@ -132,8 +133,9 @@ def keep_reloading(clients, names, stop):
     statuses, start = [], time.monotonic()
     for number, name in enumerate(itertools.cycle(names)):
         if stop.wait(start + (number + 0.75) * RELOAD_EVERY - time.monotonic()):
-            return statuses
+            break
         statuses.append(clients.http.post(f"/v2/repository/models/{name}/load").status_code)
+    return statuses
 
 
 def write_deployments(folder):

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+import support
 import ultra_infer as ui
 from ultra_infer.base import cache_folder
 
@@ -86,3 +87,17 @@ def test_a_large_file_is_hashed_again_only_after_it_changes(tmp_path, monkeypatc
     path.write_bytes(b"x" * 2**21)
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
     assert ui.Cache().digest(path) != first
+
+
+def test_the_files_of_an_open_model_stay_until_it_is_closed(tiny, monkeypatch):
+    def models():
+        return [entry for entry in ui.Cache().entries() if entry.kind == "models"]
+
+    monkeypatch.setenv("ULTRA_INFER_CACHE_LIMIT", "0")
+    with ui.load(tiny, backend="ort", options={"max_new_tokens": 2}) as task:
+        assert models()
+        ui.Cache().folder("kind", "other", builder_of(bytes(10_000)))
+        assert "in use" in support.cli("cache", "clear").stderr
+        assert models() and task.predict("Hi").tokens
+    ui.Cache().folder("kind", "another", builder_of(bytes(10_000)))
+    assert not models()

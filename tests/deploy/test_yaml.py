@@ -106,3 +106,10 @@ def test_the_schema_for_editors_is_current():
 @pytest.mark.parametrize("path", sorted((support.ROOT / "configs").glob("*.yaml")), ids=lambda path: path.name)
 def test_each_example_fits_the_schema(path):
     jsonschema.validate(yaml.safe_load(path.read_text()), json.loads(json_schema()))
+
+
+def test_a_file_of_too_many_values_is_refused_before_it_is_parsed(tmp_path, monkeypatch):
+    monkeypatch.setattr("ultra_infer.base.yaml_file._DataLoader", None)
+    (tmp_path / "large.yaml").write_text(f"model: a.onnx\nlabels: [{'a,' * 400_000}]")
+    with pytest.raises(ui.ConfigError, match="limit of 100,000 keys and values"):
+        ui.load(tmp_path / "large.yaml")

@@ -1,5 +1,9 @@
 """A user's task that fails in whichever way its item names."""
 
+import os
+import threading
+import time
+
 import support
 from support.projects import write
 from support.servers import deployment
@@ -56,3 +60,33 @@ def fragile(folder, name="fragile", **settings):
 
 def ask(server, text, name="fragile", **more):
     return server.http.post(f"/v1/models/{name}/predict", content=text, **more)
+
+
+class Holder:
+    """An object for a child process."""
+
+    def __init__(self):
+        self.kept = []
+
+    def echo(self, value):
+        return value
+
+    def keep(self, array):
+        self.kept.append(array[1:])
+
+    def extremes(self):
+        return [(array.min(), array.max()) for array in self.kept]
+
+    def is_in_main_thread(self):
+        return threading.current_thread() is threading.main_thread()
+
+    def make_lock(self):
+        return threading.Lock()
+
+    def fork_and_exit(self):
+        if os.fork() == 0:
+            time.sleep(600)
+        os._exit(3)
+
+    def close(self):
+        pass

@@ -2,6 +2,7 @@ import json
 import os
 import pickle
 import secrets
+import shutil
 import subprocess
 import sys
 from contextlib import contextmanager, suppress
@@ -13,6 +14,7 @@ import pytest
 
 import support
 import ultra_infer as ui
+from support.fragile import fragile
 from support.servers import deployment, eventually, start
 from ultra_infer.deploy.description import describe
 from ultra_infer.tools.batch.job import run_job
@@ -174,3 +176,47 @@ def test_ray_local_starts_a_cluster_of_its_own(tmp_path, loopback_only):
     done = support.cli("batch", model, arrays(tmp_path, 5), "--output", output, "--ray", "local", env=loopback_only)
     assert done.returncode == 0, done.stderr
     assert [result for _, result, _ in results_of(output)] == [*({"y": [[2 * i, 2]]} for i in range(5)), None]
+
+
+def test_a_row_that_crashes_or_hangs_the_worker_fails_alone_and_is_named(tmp_path):
+    (tmp_path / "rows.csv").write_text("key,text\na,one\nb,crash\nc,three\nd,hang\ne,five")
+    config, output = fragile(tmp_path, serve={"timeout_s": 3}), tmp_path / "out.jsonl"
+    done = support.cli("batch", config, tmp_path / "rows.csv", "--output", output, "--backend", "ort", "--json")
+    assert json.loads(done.stdout) == {"inputs": 5, "resumed": 0, "failed": 2}
+    assert "crashed (Segmentation fault) on the row 'b'" in done.stderr and "3 seconds on the row 'd'" in done.stderr
+    assert [row.get("result", {}).get("twice") for row in rows_of(output)] == [6, None, 10, None, 8]
+
+
+def test_a_result_is_not_kept_for_another_file_of_the_same_name(tmp_path):
+    model, inputs = support.save(support.DOUBLE, tmp_path / "m.onnx"), arrays(tmp_path, 2)
+    first = run(model, inputs)
+    copy = shutil.copytree(inputs, tmp_path / "copy", copy_function=shutil.copyfile)
+    assert run(model, copy) == first
+
+    np.savez(copy / "0001.npz", x=np.float32([[7, 7]]))
+    with pytest.raises(ui.ConfigError, match="0001.npz is not the file.*delete that line"):
+        run(model, copy)
+    (tmp_path / "out.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in first if row["key"] != "0001.npz"))
+    assert run(model, copy)[-1]["result"] == {"y": [[14, 14]]}
+
+
+def test_links_are_followed_once_and_other_files_are_counted_and_named(tmp_path, caplog):
+    (folder := tmp_path / "job" / "folder").mkdir(parents=True)
+    (folder / "linked").symlink_to(arrays(tmp_path, 1))
+    (folder / "loop").symlink_to(folder.parent)
+    (folder / "gone.npz").symlink_to("nowhere")
+    (folder / "paper.pdf").touch()
+    output = folder / "out.jsonl"
+    for _ in range(2):
+        run_job(describe(support.save(support.DOUBLE, tmp_path / "m.onnx"), {}), folder, output)
+    assert [row["key"] for row in rows_of(output)] == ["linked/0000.npz", "linked/junk.npz"]
+    assert caplog.text.count("skipped (3): gone.npz, loop, paper.pdf\n") == 2
+
+
+def test_a_number_that_may_have_a_thousands_separator_is_refused(tiny, tmp_path):
+    rows, settings = tmp_path / "rows.csv", {"options": {"max_new_tokens": 1}}
+    rows.write_text("key;prompt;Seed\n1.000;2.000;3\nb;Hi;2.000")
+    with pytest.raises(ui.InputError, match="line 3: Seed: 2.000 may mean 2 or 2000"):
+        run(tiny, rows, **settings)
+    rows.write_text(rows.read_text().replace(";", ","))
+    assert [row["input"]["seed"] for row in run(tiny, rows, **settings)] == [3, 2]

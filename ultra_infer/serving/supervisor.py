@@ -11,7 +11,7 @@ import psutil
 
 from ultra_infer.base.errors import ModelError
 from ultra_infer.base.processes.cancellation import Cancellation
-from ultra_infer.base.processes.parent import ChildEndedError, ChildProcess
+from ultra_infer.base.processes.parent import ChildProcess
 from ultra_infer.deploy.description import Description
 from ultra_infer.serving.errors import RequestError
 from ultra_infer.serving.metrics import ServerMetrics
@@ -139,13 +139,11 @@ class WorkerSupervisor:
             if self._is_closed:
                 raise ModelError("the server is stopping")
             process = self._process = ChildProcess(f"ultra-infer worker for {self._name}")
+        process.create(ModelHost, self._description)
         try:
-            process.create(ModelHost, self._description)
             self.facts, self.status = process.call(ModelHost.describe)
-        except BaseException as error:
-            process.kill()
-            if isinstance(error, ChildEndedError):
-                raise ModelError(f"the worker process of {self._name} {error} while it loaded the model") from None
+        except Exception:
+            process.close()
             raise
 
         with self._changed:

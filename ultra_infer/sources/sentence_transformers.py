@@ -6,6 +6,7 @@ Every setting that the library applies is read here, or refused by its name.
 import fnmatch
 import json
 import logging
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -145,9 +146,12 @@ def _options_of_original_model(folder: ModelFolder, cache: Cache) -> dict[str, A
         if modules_after_pooling(original_folder):
             raise UnsupportedError(f"{folder.name} lacks the layers that follow the pooling. Load {original}.")
     except ModelError as error:
-        logger.warning("%s does not say how it pools, so check `options.pooling`: %s", folder.name, error)
-        if isinstance(error, AbsentFromHubError):  # After any other failure, the next load asks again.
+        message = f"{folder.name} does not say how it pools, so check `options.pooling`: {error}"
+        if isinstance(error, AbsentFromHubError):
+            logger.warning("%s", message)
             cache.write("original-options", original, {}, original)
+        else:  # The next load asks again, and may then give other vectors. A program with no log must hear of that too.
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
         return {}
     if original_folder.is_fully_listed:
         cache.write("original-options", original, options, original)

@@ -17,7 +17,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from ultra_infer.base.errors import InferenceError
+from ultra_infer.base.errors import InferenceError, ModelError
 from ultra_infer.base.processes import bootstrap
 from ultra_infer.base.processes.cancellation import Cancellation
 from ultra_infer.base.processes.channel import Channel, Envelope, MessageKind, ProgressReport
@@ -61,6 +61,7 @@ class ChildProcess:
     def __init__(self, label: str) -> None:
         self.ending: ChildEndedError | None = None
         """How the child has ended, or None while it runs."""
+        self._label = label
         self._lock = threading.Lock()
         self._calls: dict[int, _OpenCall] = {}
         self._call_numbers = itertools.count(1)
@@ -76,8 +77,14 @@ class ChildProcess:
         return self._process.pid
 
     def create(self, factory: Callable[..., object], *arguments: Any) -> None:
-        """Make the child's object. The child calls its `close` before it exits."""
-        self.call(factory, *arguments)
+        """Make the child's object, whose `close` the child calls before it exits. If this fails, the child ends."""
+        try:
+            self.call(factory, *arguments)
+        except ChildEndedError as error:
+            raise ModelError(f"the {self._label} {error} while it loaded the model") from None
+        except Exception:
+            self.close()
+            raise
 
     def call(
         self,
@@ -105,6 +112,9 @@ class ChildProcess:
                 cancellation.on_cancel(lambda: call.inbox.put(None))
             value: Value = self._await_answer(number, call, on_event)
             return value
+        except KeyboardInterrupt:
+            self.kill()
+            raise
         finally:
             with self._lock:
                 del self._calls[number]

@@ -11,7 +11,6 @@ import grpc
 from google.protobuf.message import DecodeError
 
 from ultra_infer.base.errors import ConfigError
-from ultra_infer.serving.bodies import BODY_TIMEOUT_SECONDS, SLOWEST_BYTES_PER_SECOND
 from ultra_infer.serving.errors import CLIENT_HUNG_UP, RequestError, as_request_error
 from ultra_infer.serving.exchange import Exchange
 from ultra_infer.serving.open_inference.grpc_messages import message_class
@@ -22,6 +21,7 @@ from ultra_infer.serving.service import ModelService
 _SERVICE_NAME = "inference.GRPCInferenceService"
 _PROBES = ("ServerLive", "ServerReady")
 _LARGEST_MESSAGE_BYTES = 2**31 - 1
+_MESSAGE_SECONDS = 300
 _SECONDS_BETWEEN_CHECKS = 0.05
 _SECONDS_FOR_LAST_REPLIES = 5
 
@@ -124,9 +124,9 @@ class GrpcServer:
         self._service.access.check_api_key(_header(context, "authorization"))
 
     async def _read_in_time(self, context: Any) -> bytes:
-        """Return a call's one message. It has as long as the largest body would have over HTTP."""
+        """Return a call's one message. gRPC does not show how much of it has come, so its deadline is fixed."""
         try:
-            async with asyncio.timeout(BODY_TIMEOUT_SECONDS + self._service.max_body_bytes / SLOWEST_BYTES_PER_SECOND):
+            async with asyncio.timeout(_MESSAGE_SECONDS):
                 data = await context.read()
         except TimeoutError:
             raise RequestError(408, "the message arrives too slowly") from None

@@ -7,7 +7,6 @@ import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from ultra_infer.base.errors import ModelError
 from ultra_infer.base.json_text import json_text
 from ultra_infer.base.processes.parent import ChildEndedError, ChildProcess
 from ultra_infer.deploy.description import Description
@@ -66,11 +65,5 @@ class IsolatedWorker:
 
     def _start(self) -> ChildProcess:
         process = ChildProcess(self._label)
-        try:
-            process.create(BatchWorker, *self._arguments)
-        except BaseException as error:
-            process.kill()
-            if isinstance(error, ChildEndedError):
-                raise ModelError(f"the worker process {error} while it loaded the model") from None
-            raise
+        process.create(BatchWorker, *self._arguments)
         return process

@@ -1,0 +1,2 @@
+model: microsoft/resnet-50
+backend: ort
