@@ -87,6 +87,7 @@ def test_it_adds_new_inputs_but_refuses_another_model_and_a_strangers_file(tmp_p
     ("name", "text"),
     [
         ("rows.csv", 'key,prompt,seed\na,"Héllo, you",1\nb,Bye,2\n'),
+        ("excel.csv", "sep=;\r\nkey;prompt;seed\r\na;Héllo, you;1\r\nb;Bye;2\r\n"),
         ("ROWS.CSV", "\ufeff Seed ;KEY;Prompt;\r\n1;a;Héllo, you;\r\n;;;\r\n\r\n2;b ;Bye;"),
         ("rows.jsonl", '{"key": "a", "prompt": "Héllo, you", "seed": 1}\r\n\n{"Key": "b", "prompt": "Bye", "seed": 2}'),
     ],

@@ -102,14 +102,18 @@ class _CountedLines(Iterator[str]):
 
 def _table_cells(lines: _CountedLines, number_columns: Collection[str]) -> Iterator[Cells]:
     """Yield each row's cells that are not empty. The delimiter is the one that the header has most of."""
-    header = next((line for line in lines if line.strip(f"{_DELIMITERS} \r\n")), "")
+    # Excel's line `sep=;` above the header only names the delimiter.
+    header = next((line for line in lines if line.strip(f"{_DELIMITERS} \r\n").lower() not in ("", "sep=")), "")
     delimiter = max(_DELIMITERS, key=header.count)
     csv.field_size_limit(MAX_LINE)
     columns = next(csv.reader([header], delimiter=delimiter), [])
 
     for cells in csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True):
         if any(cell.strip() for cell in cells[len(columns) :]):
-            raise InputError(f"it has {len(cells)} cells for {len(columns)} columns. Quote a text with {delimiter!r}.")
+            raise InputError(
+                f"it has {len(cells)} cells for {len(columns)} columns. "
+                f"Quote a text with {delimiter!r}, and put the header in the first row."
+            )
         filled = [(column, cell) for column, cell in zip(columns, cells, strict=False) if cell.strip()]
         if delimiter != ",":
             _refuse_grouped_digits(filled, number_columns)
