@@ -78,16 +78,17 @@ class ModelSlot:
         """Load the model at the server's start, unless a client has loaded or unloaded it already."""
         with self._changing:
             if self.model is None and not self.is_unloaded:
-                self._load(self.description)
+                self._load(self.description, has_deadline=False)
 
     def reload(self) -> None:
         """Read the deployment again, load it beside the present model, and switch. If that fails, nothing changes."""
         with self._changing:
             try:
-                self._load(self._describe_again())
+                self._load(self._describe_again(), has_deadline=True)
             except Exception as error:
                 self._metrics.reloads.labels(self.name, "failed").inc()
-                logger.warning("%s could not be reloaded: %s", self.name, error)
+                reason = "the server is stopping" if self._is_stopping else error
+                logger.warning("%s could not be reloaded: %s", self.name, reason)
                 raise
             self._metrics.reloads.labels(self.name, "loaded").inc()
 
@@ -116,7 +117,7 @@ class ModelSlot:
             raise ConfigError(f"its `name` is now {description.name!r}. A new name needs a restart of the server.")
         return description
 
-    def _load(self, description: Description) -> None:
+    def _load(self, description: Description, has_deadline: bool) -> None:
         model = ServedModel(description, self._metrics)
         with self._switching:
             if self._is_stopping:
@@ -124,7 +125,7 @@ class ModelSlot:
             self._loading = model
             self._open_models.add(model)
         try:
-            model.start()
+            model.start(has_deadline)
             if self.model:
                 _check_successor(self.model, model)
             self.description = description

@@ -49,9 +49,9 @@ class ServedModel:
         """The settings under the deployment's `serve` key."""
         return self.description.settings.serve
 
-    def start(self) -> None:
+    def start(self, has_deadline: bool) -> None:
         """Load the model and warm it up, and start its queue."""
-        self.worker.start()
+        self.worker.start(has_deadline)
         self.queue = RequestBatcher(self.name, self.worker, self.limits, self._metrics)
 
     def check_can_run(self, api: str) -> None:

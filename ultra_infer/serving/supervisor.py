@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -24,6 +25,8 @@ _BACKOFF_SECONDS = (0, 0.5, 1, 2, 4, 8, 15, 30)
 """The pause before each restart in a row. The last one repeats."""
 _LEAST_SECONDS_FOR_A_RESTART = 60
 """A request waits this long for a new worker, even if the timeout is shorter. Loading takes longer than running."""
+_LEAST_SECONDS_FOR_A_LOAD = 600
+"""A reload or a restart that hangs would block all later ones, so it is given up after this long without progress."""
 _STEADY_SECONDS = 60
 """A worker that lives this long ends the row of restarts, as does one that answers a request."""
 
@@ -67,9 +70,9 @@ class WorkerSupervisor:
                 return int(psutil.Process(process.pid).memory_info().rss)
         return 0
 
-    def start(self) -> None:
+    def start(self, has_deadline: bool) -> None:
         """Load the model in a first worker, or raise what kept it from loading."""
-        process = self._start_worker()
+        process = self._start_worker(has_deadline)
         threading.Thread(target=self._restart_until_closed, args=(process,), name=self._name, daemon=True).start()
 
     def run(
@@ -134,12 +137,13 @@ class WorkerSupervisor:
             assert self._ready_process
             return self._ready_process
 
-    def _start_worker(self) -> ChildProcess:
+    def _start_worker(self, has_deadline: bool) -> ChildProcess:
         with self._changed:
             if self._is_closed:
                 raise ModelError("the server is stopping")
             process = self._process = ChildProcess(f"ultra-infer worker for {self._name}")
-        process.create(ModelHost, self._description)
+        timeout = max(self._timeout, _LEAST_SECONDS_FOR_A_LOAD) if has_deadline else math.inf
+        process.create(ModelHost, self._description, timeout=timeout)
         try:
             self.facts, self.status = process.call(ModelHost.describe)
         except Exception:
@@ -173,7 +177,7 @@ class WorkerSupervisor:
                 if self._changed.wait_for(lambda: self._is_closed, pause):
                     return None
             try:
-                process = self._start_worker()
+                process = self._start_worker(has_deadline=True)
             except Exception as error:
                 self._note_failed_restart(error)
             else:

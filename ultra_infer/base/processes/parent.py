@@ -76,10 +76,10 @@ class ChildProcess:
     def pid(self) -> int:
         return self._process.pid
 
-    def create(self, factory: Callable[..., object], *arguments: Any) -> None:
+    def create(self, factory: Callable[..., object], *arguments: Any, timeout: float = math.inf) -> None:
         """Make the child's object, whose `close` the child calls before it exits. If this fails, the child ends."""
         try:
-            self.call(factory, *arguments)
+            self.call(factory, *arguments, timeout=timeout)
         except ChildEndedError as error:
             raise ModelError(f"the {self._label} {error} while it loaded the model") from None
         except Exception:
@@ -272,5 +272,5 @@ def _describe_exit(exit_code: int) -> str:
     if exit_code >= 0:
         return f"exited with the status {exit_code}"
     if -exit_code == signal.SIGKILL:
-        return "was killed, perhaps for lack of memory"
+        return "was killed (perhaps for lack of memory)"
     return f"crashed ({signal.strsignal(-exit_code)})"

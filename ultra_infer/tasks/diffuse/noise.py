@@ -43,7 +43,10 @@ def _checked_seed(seed: object) -> int:
 
 def _checked_noise(noise: Any, shape: tuple[int, ...], steps: int) -> Array:
     """Return the caller's noise as float32 of [samples, *shape], or raise an InputError."""
-    samples = np.asarray(noise)
+    try:
+        samples = np.asarray(noise)
+    except ValueError:
+        raise InputError("the lists in `noise` differ in length") from None
     if samples.ndim == len(shape):
         samples = samples[None]
 
