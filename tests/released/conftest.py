@@ -28,6 +28,8 @@ DELIBERATE_CHANGES = [
     (r"test_each_post_route_answers_as_before\[classify", r"/predict with a query/"),
     # The release refused any form, and a form is now read.
     (r"test_each_post_route_answers_as_before", r"/predict a form/"),
+    # The release said only "Not Found" or "Method Not Allowed", and the message now names the path.
+    (r"test_the_servers_own_routes_answer_as_before", r"//v1/(absent|embeddings)/body/points to "),
 ]
 """The cases, and the places in their values, that are meant to differ from the release."""
 

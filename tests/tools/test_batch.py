@@ -199,6 +199,7 @@ def test_a_result_is_not_kept_for_another_file_of_the_same_name(tmp_path):
         run(model, copy)
     (tmp_path / "out.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in first if row["key"] != "0001.npz"))
     assert run(model, copy)[-1]["result"] == {"y": [[14, 14]]}
+    assert len(run(model, copy)) == len(first)
 
 
 def test_links_are_followed_once_and_other_files_are_counted_and_named(tmp_path, caplog):

@@ -49,15 +49,15 @@ class IsolatedWorker:
 
     def _run_alone(self, row: Row) -> Outcome:
         self._restart_if_ended()
-        head = self._process.call(BatchWorker.head_of_line, row)
+        digests = self._process.call(BatchWorker.digests_of, row)
         start = time.perf_counter()
         try:
             return self._run_together([row])[0]
         except ChildEndedError as ending:
             logger.warning("the worker process %s on the row %r", ending, row.key)
             cost = {"seconds": round(time.perf_counter() - start, 6), "peak_memory_bytes": 0}
-            line = json_text(head | {"error": f"the worker process {ending} on this row"} | cost)
-            return Outcome(row.key, line, failed=True)
+            fields = {"key": row.key, "input": row.fields, "error": f"the worker process {ending} on this row"}
+            return Outcome(row.key, json_text(fields | cost), failed=True, input_digests=digests)
 
     def _restart_if_ended(self) -> None:
         if self._process.ending:

@@ -100,7 +100,7 @@ def _record(outcomes: Generator[Outcome], ledger: Ledger, folder: Path, count: i
             for name, content in outcome.files.items():
                 with replacing(folder / name) as scratch:
                     scratch.write_bytes(content)
-            if ledger.add(outcome.key, outcome.line, outcome.failed):
+            if ledger.add(outcome.key, outcome.line, outcome.failed, outcome.input_digests):
                 advance(1)
 
 

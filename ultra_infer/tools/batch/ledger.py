@@ -2,6 +2,9 @@
 
 The file has one JSON line for each finished row. A job that is run again reads those lines back, and runs only the
 rows that have none. The rows are indexed in a temporary SQLite database, so that their number is not bound by memory.
+
+The digests of the rows' files are in a hidden file beside the output, in lines of `[key, digests]`. A later line
+for a key replaces an earlier one, and a row that has no line is not checked.
 """
 
 import json
@@ -9,7 +12,7 @@ import os
 import sqlite3
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import Any, Self
 
@@ -63,6 +66,7 @@ class Ledger:
 
         self._output = output
         self._job_file = output.with_name(f"{output.name}.job")
+        self._digests_path = output.with_name(f".{output.name}.sha256")
         # The round trip through JSON makes the job comparable with one that is read from the job file.
         self._job = {"version": VERSION, **json.loads(json_text(job_identity))}
         self._complete_bytes = 0
@@ -78,6 +82,7 @@ class Ledger:
             if output.exists() and output.stat().st_size > 0:
                 self._check_same_job()
                 self._index_existing_output()
+                self._index_digests()
             self._stack = stack.pop_all()
 
     def __enter__(self) -> Self:
@@ -117,7 +122,7 @@ class Ledger:
 
     def recorded_digests(self) -> Iterator[tuple[Row, dict[str, str]]]:
         """Yield each planned row that an earlier run has done, with the digests that its files had then."""
-        query = "SELECT key, input, digests FROM rows WHERE done AND number > 0 AND digests != '{}' ORDER BY rowid"
+        query = "SELECT key, input, digests FROM rows WHERE done AND number > 0 AND digests NOT NULL ORDER BY rowid"
         for key, fields, digests in self._index.execute(query):
             yield Row(json.loads(key), json.loads(fields)), json.loads(digests)
 
@@ -133,14 +138,16 @@ class Ledger:
     def begin(self) -> None:
         """Write the job file, drop any incomplete last line, and open the output for appending.
 
-        Until this call, both files are untouched.
+        Until this call, the files are untouched.
         """
         with replacing(self._job_file) as scratch:
             scratch.write_text(json.dumps(self._job, indent=1), "utf-8")
         self._file = self._stack.enter_context(self._output.open("ab"))
         self._file.truncate(self._complete_bytes)
+        self._digests_file = self._stack.enter_context(self._digests_path.open("ab" if self._complete_bytes else "wb"))
+        self._digests_file.write(b"\n")  # An earlier run may have been killed within a line.
 
-    def add(self, key: str, line: str, failed: bool) -> bool:
+    def add(self, key: str, line: str, failed: bool, digests: Mapping[str, str]) -> bool:
         """Append a row's line to the output, and return True.
 
         If the row is done already, as when a cluster has run it twice, write nothing and return False.
@@ -148,6 +155,9 @@ class Ledger:
         update = self._index.execute("UPDATE rows SET done = 1 WHERE key = ? AND NOT done", [json.dumps(key)])
         if update.rowcount == 0:
             return False
+        if digests:
+            self._digests_file.write(f"{json.dumps([key, digests])}\n".encode())
+            self._digests_file.flush()
         self._file.write(f"{line}\n".encode())
         self._file.flush()
         if failed:
@@ -185,13 +195,22 @@ class Ledger:
                     self._index_line(line, line_number)
                 self._complete_bytes += len(line)
 
+    def _index_digests(self) -> None:
+        if not self._digests_path.exists():
+            return
+        with self._digests_path.open("rb") as lines:
+            for line in lines:
+                with suppress(ValueError, TypeError):
+                    key, digests = json.loads(line)
+                    values = [json.dumps(dict(digests)), json.dumps(key)]
+                    self._index.execute("UPDATE rows SET digests = ? WHERE key = ?", values)
+
     def _index_line(self, line: bytes, line_number: int) -> None:
         try:
-            record = dict(json.loads(line))
-            digests = json.dumps(dict(record.get("sha256", {})))  # The lines of the first release have none.
+            record = json.loads(line)
             self._index.execute(
-                "INSERT OR IGNORE INTO rows (key, input, digests, done, failed, number) VALUES (?, ?, ?, 1, ?, 0)",
-                [json.dumps(record["key"]), json_text(record["input"]), digests, "error" in record],
+                "INSERT OR IGNORE INTO rows (key, input, done, failed, number) VALUES (?, ?, 1, ?, 0)",
+                [json.dumps(record["key"]), json_text(record["input"]), "error" in record],
             )
         except (ValueError, KeyError, TypeError):
             raise ConfigError(f"{self._output}, line {line_number}, is damaged. Delete that line.") from None

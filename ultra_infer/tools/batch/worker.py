@@ -6,7 +6,7 @@ import re
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +38,8 @@ class Outcome:
     failed: bool
     files: dict[str, bytes] = field(default_factory=dict)
     """Its picture and its dumps, by their paths from the output's folder."""
+    input_digests: dict[str, str] = field(default_factory=dict)
+    """Those of the files that the row names, as they were just before it ran."""
 
 
 class BatchWorker:
@@ -56,7 +58,7 @@ class BatchWorker:
 
     def run(self, rows: Sequence[Row]) -> list[Outcome]:
         """Return each row's outcome, in order."""
-        heads = [self.head_of_line(row) for row in rows]
+        digests = [self.digests_of(row) for row in rows]
         dumping = self.task.dumping() if self._has_dumps else nullcontext({})
         start = time.perf_counter()
         with peak_memory() as peak, dumping as dumps:
@@ -64,13 +66,14 @@ class BatchWorker:
         seconds = (time.perf_counter() - start) / len(rows)
 
         cost = {"seconds": round(seconds, 6), "peak_memory_bytes": peak[0]}
-        return [self._outcome(head, result, dumps, cost) for head, result in zip(heads, results, strict=True)]
+        return [
+            replace(self._outcome(row, result, dumps, cost), input_digests=row_digests)
+            for row, result, row_digests in zip(rows, results, digests, strict=True)
+        ]
 
-    def head_of_line(self, row: Row) -> dict[str, Any]:
-        """Return what a row's line says of its input."""
-        head: dict[str, Any] = {"key": row.key, "input": row.fields}
-        digests = file_digests(row.fields, self.task.item_reader(), self._base)
-        return head | {"sha256": digests} if digests else head
+    def digests_of(self, row: Row) -> dict[str, str]:
+        """Return the digest of each file that a row names, by its column."""
+        return file_digests(row.fields, self.task.item_reader(), self._base)
 
     def close(self) -> None:
         self.task.close()
@@ -88,16 +91,16 @@ class BatchWorker:
         except ItemError as error:
             return error
 
-    def _outcome(self, head: dict[str, Any], result: Any, dumps: Mapping[str, Array], cost: dict[str, Any]) -> Outcome:
-        key = head["key"]
+    def _outcome(self, row: Row, result: Any, dumps: Mapping[str, Array], cost: dict[str, Any]) -> Outcome:
+        head = {"key": row.key, "input": row.fields}
         error = result if isinstance(result, Exception) else None
         if error is None:
             try:
-                fields, files = self._result_fields(key, result, dumps)
-                return Outcome(key, json_text(head | fields | cost), failed=False, files=files)
+                fields, files = self._result_fields(row.key, result, dumps)
+                return Outcome(row.key, json_text(head | fields | cost), failed=False, files=files)
             except ItemError as conversion_error:
                 error = conversion_error
-        return Outcome(key, json_text(head | {"error": str(error)} | cost), failed=True)
+        return Outcome(row.key, json_text(head | {"error": str(error)} | cost), failed=True)
 
     def _result_fields(
         self, key: str, result: Any, dumps: Mapping[str, Array]
