@@ -59,7 +59,9 @@ class ModelSlot:
         """Return the state in Triton's words, and the reason if that is not READY."""
         model = self.model
         if model is None:
-            return ("UNAVAILABLE", "unloaded") if self.is_unloaded and not self._loading else ("LOADING", "")
+            if self.is_unloaded and not self._loading:
+                return "UNAVAILABLE", "unloaded"
+            return "LOADING", ""
         if model.worker.is_ready:
             return "READY", ""
         return "UNAVAILABLE", model.worker.restart_error or "its worker process is being restarted"

@@ -22,7 +22,11 @@ _ROUTE_BY_API = {
 
 
 class ServedModel:
-    """A request holds the model that it found until it ends, so a reload never changes the model under it."""
+    """A deployment's worker and its queue.
+
+    Each request calls `hold` when it finds the model, and `release` when it ends. A reload closes the old model only
+    once nothing holds it.
+    """
 
     queue: RequestBatcher
 

@@ -23,12 +23,12 @@ logger = logging.getLogger(__name__)
 
 _BACKOFF_SECONDS = (0, 0.5, 1, 2, 4, 8, 15, 30)
 """The pause before each restart in a row. The last one repeats."""
-_LEAST_SECONDS_FOR_A_RESTART = 60
+_LEAST_SECONDS_TO_AWAIT_RESTART = 60
 """A request waits this long for a new worker, even if the timeout is shorter. Loading takes longer than running."""
 _LEAST_SECONDS_FOR_A_LOAD = 600
 """A reload or a restart that hangs would block all later ones, so it is given up after this long without progress."""
 _STEADY_SECONDS = 60
-"""A worker that lives this long ends the row of restarts, as does one that answers a request."""
+"""A worker that lives this long resets the backoff, as does one that answers a request."""
 
 
 class WorkerSupervisor:
@@ -129,7 +129,7 @@ class WorkerSupervisor:
 
     def _await_worker(self) -> ChildProcess:
         """Return the worker once it is ready. Raise a 503 if it does not come back."""
-        patience = max(self._timeout, _LEAST_SECONDS_FOR_A_RESTART)
+        patience = max(self._timeout, _LEAST_SECONDS_TO_AWAIT_RESTART)
         with self._changed:
             self._changed.wait_for(lambda: self.is_ready or self.restart_error or self._is_closed, patience)
             if not self.is_ready:

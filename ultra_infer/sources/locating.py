@@ -8,6 +8,7 @@ from ultra_infer.base.cache import Cache
 from ultra_infer.base.errors import ModelError, suggest
 from ultra_infer.base.settings import SettingError
 from ultra_infer.contract import registry
+from ultra_infer.sources import diffusers
 from ultra_infer.sources.folder import ModelFolder
 from ultra_infer.sources.hub import HubFolder, is_hub_id
 
@@ -83,7 +84,7 @@ def _one_model_of(folder: HubFolder, file: str, with_configs: bool) -> Path | Mo
     models = [name for name in folder.files if Path(name).suffix.lower() in registry.formats()]
     if file not in models:
         raise ModelError(f"{folder.name} has no model file {file!r}. {suggest(file, models)}")
-    if not with_configs or "model_index.json" in folder:
+    if not with_configs or diffusers.INDEX_FILE in folder:
         return folder.graph_path(file)
     others = {*models, "deploy.yaml"} - {file}
     folder.files = [name for name in folder.files if name not in others and not name.endswith(_WEIGHTS_SUFFIXES)]

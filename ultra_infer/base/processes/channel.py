@@ -67,7 +67,10 @@ class Channel:
 
     def __init__(self, incoming: IO[bytes], outgoing: IO[bytes], arena_files: Sequence[int]) -> None:
         """`arena_files` has the arena for incoming arrays and that for outgoing ones, or is empty."""
-        self._arenas = [SharedArena(descriptor) for descriptor in arena_files]
+        self._incoming_arena: SharedArena | None = None
+        self._outgoing_arena: SharedArena | None = None
+        if arena_files:
+            self._incoming_arena, self._outgoing_arena = map(SharedArena, arena_files)
         self._incoming = incoming
         self._outgoing = outgoing
         self._sending = threading.Lock()
@@ -87,10 +90,11 @@ class Channel:
         header = _HEADER.pack(kind, call_number, len(pickled), len(arrays))
         places, in_the_pipe = [], []
         for memory in arrays:
-            offset = self._arenas[1].place(memory) if self._arenas else None
-            places.append(_ARRAY_PLACE.pack(offset or _IN_THE_PIPE, memory.nbytes))
+            offset = self._outgoing_arena.place(memory) if self._outgoing_arena else None
             if offset is None:
+                offset = _IN_THE_PIPE
                 in_the_pipe.append(memory)
+            places.append(_ARRAY_PLACE.pack(offset, memory.nbytes))
 
         with self._sending, contextlib.suppress(OSError, ValueError):
             self._outgoing.writelines([header, *places, pickled, *in_the_pipe])
@@ -116,7 +120,8 @@ class Channel:
 
     def _take_array(self, offset: int, size: int) -> Any:
         if offset != _IN_THE_PIPE:
-            return self._arenas[0].borrow(offset, size)
+            assert self._incoming_arena
+            return self._incoming_arena.borrow(offset, size)
         array = np.empty(size, np.uint8)
         if self._incoming.readinto(array.data) < size:  # type: ignore[attr-defined]
             raise EOFError

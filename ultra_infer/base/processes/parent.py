@@ -68,7 +68,7 @@ class ChildProcess:
         self._pipe_closed = threading.Event()
 
         started: Future[None] = Future()
-        self._owner = threading.Thread(target=self._own_child, args=(label, started), name=label, daemon=True)
+        self._owner = threading.Thread(target=self._own_child, args=(started,), name=label, daemon=True)
         self._owner.start()
         started.result()
 
@@ -154,14 +154,14 @@ class ChildProcess:
                 elif message.kind == MessageKind.EVENT and on_event:
                     on_event(message.open())
 
-    def _own_child(self, label: str, started: Future[None]) -> None:
+    def _own_child(self, started: Future[None]) -> None:
         """Start the child and watch it to its end. Linux kills it when the thread that started it ends."""
         try:
-            self._start_child(label)
+            self._start_child()
         except Exception as error:
             started.set_exception(error)
             return
-        receiver = threading.Thread(target=self._receive, name=label, daemon=True)
+        receiver = threading.Thread(target=self._receive, name=self._label, daemon=True)
         receiver.start()
         started.set_result(None)
 
@@ -174,11 +174,12 @@ class ChildProcess:
         self._channel.stop_sending()
         self._fail_open_calls(exceeded_timeout)
 
-    def _start_child(self, label: str) -> None:
+    def _start_child(self) -> None:
         with arena_files(2) as descriptors:
-            self._process = _start_python(label, descriptors)
+            self._process = _start_python(self._label, descriptors)
             assert self._process.stdin and self._process.stdout
-            self._channel = Channel(self._process.stdout, self._process.stdin, descriptors[::-1])
+            # The child's incoming arena is this side's outgoing one, so the two change places.
+            self._channel = Channel(self._process.stdout, self._process.stdin, list(reversed(descriptors)))
 
     def _watch(self) -> float | None:
         """Wait until the child is ending. If a call runs out of time first, return that call's timeout."""

@@ -2,7 +2,7 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -40,14 +40,19 @@ def run_predictions(task: Task[Any, Any], requests: Sequence[Prediction | Item])
     for index, request in enumerate(requests):
         try:
             checked = with_options(task, request) if isinstance(request, Prediction) else request
-            groups[json.dumps(getattr(checked, "options", {}), sort_keys=True)][index] = checked
+            groups[json.dumps(_options_of(checked), sort_keys=True)][index] = checked
         except InputError as error:
             answers[index] = error
 
-    for options, group in groups.items():
-        with task.using_options(json.loads(options)):
-            answers.update(zip(group, _run_together(task, list(group.values())), strict=True))
+    for group in groups.values():
+        alike = list(group.values())
+        with task.using_options(_options_of(alike[0])):
+            answers.update(zip(group, _run_together(task, alike), strict=True))
     return [answers[index] for index in range(len(requests))]
+
+
+def _options_of(request: Prediction | Item) -> Mapping[str, Any]:
+    return request.options if isinstance(request, Prediction) else {}
 
 
 def _run_together(task: Task[Any, Any], requests: Sequence[Prediction | Item]) -> list[Any]:

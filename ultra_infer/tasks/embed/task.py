@@ -148,12 +148,12 @@ class Embedder(TextTask[Array]):
         return self.measure(text, prompt_name)[0]
 
     def measure(self, text: str | TokenRow, prompt_name: str | None = None) -> tuple[int, bool]:
-        """Return the same count, and whether the text is truncated."""
+        """Return how many tokens the model reads for a text, and whether the text is truncated."""
         row = self._row_of(text, self._prefix(prompt_name), warn=False)
         return len(row.ids), row.is_truncated
 
     def item_from_tokens(self, ids: Sequence[int]) -> TokenRow:
-        """Return what stands for a text that is tokenised already. It gets no prefix."""
+        """Check a text's token ids, and return an item that `batch_predict` takes in its place. It gets no prefix."""
         return row_from_ids(ids, self._tokenizer, self._encoder.max_tokens)
 
     def result_as_json(self, result: Array) -> Any:

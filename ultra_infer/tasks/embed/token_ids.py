@@ -25,7 +25,8 @@ def row_from_ids(ids: Sequence[int], tokenizer: Any, max_tokens: int) -> TokenRo
     if max(ids) >= tokenizer.get_vocab_size():
         raise _foreign_ids(f"it has no token {max(ids)}")
     if kept[: len(opening)] != opening or ending != closing:
-        raise _foreign_ids(f"its ids for a text are {[*opening, '...', *closing]}".replace("'", ""))
+        pattern = ", ".join([*map(str, opening), "...", *map(str, closing)])
+        raise _foreign_ids(f"its ids for a text are [{pattern}]")
     # Without special tokens, the only sign is that the tokenizer would split the same text in the same way.
     if not opening and not closing and tokenizer.encode(tokenizer.decode(kept, skip_special_tokens=False)).ids != kept:
         raise _foreign_ids("it would split their text in another way")
