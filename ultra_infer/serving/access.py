@@ -63,7 +63,8 @@ def is_loopback(host: str) -> bool:
     try:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
-        return f".{host.lower()}".endswith(".localhost")
+        name = host.lower()
+        return name == "localhost" or name.endswith(".localhost")
 
 
 def _is_local_origin(origin: str) -> bool:

@@ -9,7 +9,7 @@ else:  # This is the faster httptools if that is installed. Both have the member
     from uvicorn.protocols.http.auto import AutoHTTPProtocol
 
 _HEADER_SECONDS = 20
-"""From a request's first byte to the end of its headers. A new connection has as long to send that byte."""
+"""The time to the end of a request's headers: from connecting, or for a later request from its first byte."""
 _BODY_SECONDS_WHEN_STOPPING = 5
 
 

@@ -35,7 +35,9 @@ async def run_inference(
             raise InputError(f"the model has no output {name!r:.200}. {suggest(name[:200], outputs)}")
         selected[name] = outputs[name]
         if output.parameters.classification:
-            has_batch_axis = outputs[name].ndim > 1 and (shapes.get(name) or (-1,))[0] == -1
+            declared_shape = shapes.get(name)
+            is_first_axis_dynamic = not declared_shape or declared_shape[0] == -1
+            has_batch_axis = outputs[name].ndim > 1 and is_first_axis_dynamic
             selected[name] = _top_classes(outputs[name], output.parameters.classification, has_batch_axis)
     return selected
 
