@@ -16,7 +16,8 @@ NAMES = {
         is_built_with_openvino is_built_with_ort is_built_with_trt load GenerationConfig Sampler
         ModelTask Options Pipeline Provider SlotConstants frames""",
     graph: """GraphBuilder Node Replacement WeightFile cached_attention computing_in convert_floats
-        pruned integer_projection quantised_projection expand float_precision SATURATION lacks_vnni
+        pruned integer_projection quantised_projection row_projection
+        expand float_precision SATURATION lacks_vnni
         inline_functions is_external is_quantised lower_opset nodes_of pack replace_nodes replacing subgraphs unpack""",
     nn: """Architecture Checkpoint Config Family LanguageModel NameScope Picture Tiling
         Activation AttentionCache Conv2d ConvBatchNorm DecoderInputs Embedding FusedProjection LayerNorm Linear MLP

@@ -20,6 +20,7 @@ from ultra_infer_ort.device_decoder import DeviceDecoder
 from ultra_infer_ort.device_state import DeviceState
 from ultra_infer_ort.dtypes import NATIVE
 from ultra_infer_ort.encoder_lowering import lower_encoder
+from ultra_infer_ort.integer_products import use_integer_products
 from ultra_infer_ort.lowering import lower_graph
 from ultra_infer_ort.placement import nodes_on_cpu
 from ultra_infer_ort.session import open_session, output_infos
@@ -57,7 +58,9 @@ class OrtBackend(ui.Backend):
         provider = providers.provider_for(option)
         fuse = provider.has_fused_operators and not option.settings("ort", OrtSettings).plain
         if fuse and provider.is_default and option.precision != "fp16":
-            graph = lower_encoder(graph, round_activations=option.precision in ("int8", "int4"))
+            graph = lower_encoder(graph)
+            if option.precision in ("int8", "int4"):
+                graph = use_integer_products(graph)
         return provider.lower(lower_graph(graph, option.precision, fuse))
 
     @classmethod

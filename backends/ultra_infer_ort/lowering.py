@@ -1,5 +1,6 @@
 """This module rewrites patterns of standard operators as the fused operators of ONNX Runtime."""
 
+import math
 from collections.abc import Sequence
 from typing import TypeAlias
 
@@ -14,6 +15,7 @@ from ultra_infer.graph import (
     pruned,
     quantised_projection,
     replace_nodes,
+    row_projection,
 )
 from ultra_infer_ort import engine
 
@@ -22,6 +24,7 @@ NewNodes: TypeAlias = list[onnx.NodeProto] | None
 
 # What MatMulNBits supports, and two values of its `accuracy_level`.
 _BLOCK_SIZES = (16, 32, 64, 128, 256)
+_BLOCK_FOR_ROWS = 64
 _KEEP_ACTIVATIONS = 0
 _ROUND_ACTIVATIONS_TO_INT8 = 4
 
@@ -54,17 +57,25 @@ def _fuse_projections(graph: ui.Graph, round_activations: bool) -> ui.Graph:
     byte_tensors: dict[str, onnx.TensorProto] = {}
 
     def add_as_bytes(name: str, shape: Sequence[int]) -> str:
-        tensor = _viewed_as_bytes(initialisers[name], shape)
+        tensor = viewed_as_bytes(initialisers[name], shape)
         byte_tensors[tensor.name] = tensor
         return tensor.name
 
-    def fuse(node: Node) -> NewNodes:
+    def is_raw(name: str) -> bool:
+        """Return whether a weight's bytes can be reinterpreted."""
+        return name in initialisers and not initialisers[name].int32_data
+
+    def write_product(new: Replacement, operands: list[str | None], shape: Sequence[int], bits: int, block: int) -> str:
+        rows, columns = shape
+        sizes = {"K": columns, "N": rows, "bits": bits, "block_size": block}
+        return new.op("MatMulNBits", *operands, domain=engine.OWN_DOMAIN, accuracy_level=accuracy_level, **sizes)
+
+    def fuse_blocks(node: Node) -> NewNodes:
         projection = quantised_projection(node)
         if projection is None or projection.block not in _BLOCK_SIZES:
             return None
-        for name in (projection.weight, projection.zero):
-            if name not in initialisers or initialisers[name].int32_data:  # Only raw bytes can be reinterpreted.
-                return None
+        if not is_raw(projection.weight) or not is_raw(projection.zero):
+            return None
         rows, columns = projection.shape
         blocks_per_row = columns // projection.block
         zero_point_bits_per_row = blocks_per_row * projection.bits
@@ -77,26 +88,30 @@ def _fuse_projections(graph: ui.Graph, round_activations: bool) -> ui.Graph:
         if not projection.centred:
             operands.append(add_as_bytes(projection.zero, [rows, zero_point_bits_per_row // 8]))
         new = Replacement(node)
-        product = new.op(
-            "MatMulNBits",
-            *operands,
-            domain=engine.OWN_DOMAIN,
-            accuracy_level=accuracy_level,
-            K=columns,
-            N=rows,
-            bits=projection.bits,
-            block_size=projection.block,
-        )
-        return new.giving(product)
+        return new.giving(write_product(new, operands, projection.shape, projection.bits, projection.block))
 
-    fused_graph = replace_nodes(graph, fuse)
+    def fuse_rows(node: Node) -> NewNodes:
+        """Give each block of a row that row's scale."""
+        projection = row_projection(node)
+        if projection is None or not is_raw(projection.weight):
+            return None
+        rows, columns = projection.shape
+        block = math.gcd(columns, _BLOCK_FOR_ROWS)
+        if block not in _BLOCK_SIZES:
+            return None
+        new = Replacement(node)
+        scales = new.op("Expand", new.op("Reshape", projection.scale, [rows, 1]), [rows, columns // block])
+        operands = [node.input(0), add_as_bytes(projection.weight, [rows, columns // block, block]), scales]
+        return new.giving(write_product(new, operands, projection.shape, 8, block))
+
+    fused_graph = replace_nodes(graph, lambda node: fuse_blocks(node) or fuse_rows(node))
     if fused_graph is graph:
         return graph
     fused_graph.model.graph.initializer.extend(byte_tensors.values())
     return finish_fusion(fused_graph)
 
 
-def _viewed_as_bytes(tensor: onnx.TensorProto, shape: Sequence[int]) -> onnx.TensorProto:
+def viewed_as_bytes(tensor: onnx.TensorProto, shape: Sequence[int]) -> onnx.TensorProto:
     """Return a uint8 tensor of this shape over the same data."""
     view = onnx.TensorProto()
     view.CopyFrom(tensor)

@@ -1,6 +1,6 @@
 """From a model file or folder to its graph files: downloaded, built from a checkpoint, or exported."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -48,6 +48,8 @@ class WeightPrecisions:
 
     usual: str | None
     by_role: Mapping[str, str]
+    roles_in_blocks: Collection[str] = ()
+    """The graphs of a language model whose weights are not to be rotated."""
 
     def of(self, role: str) -> str | None:
         """Return the precision of one graph."""
@@ -110,18 +112,29 @@ def _build_from_checkpoint(
 ) -> Model:
     """Build the graphs in the main graph's precision. An encoder that has another is taken from a second build."""
     precision = precisions.by_role.get(nn.DECODER) or precisions.of(MAIN)
-    graph_files = conversion.convert(folder, precision, cache, architecture)
+    rotated_roles = [role for role in architecture.rotated_roles if _is_rotated(role, architecture, precisions)]
+    graph_files = conversion.convert(folder, precision, cache, architecture, rotated_roles)
     if nn.ENCODER in graph_files and precisions.of(nn.ENCODER) != precision:
         graph_files[nn.ENCODER] = conversion.convert(folder, precisions.of(nn.ENCODER), cache, architecture)[nn.ENCODER]
 
     stored = architecture.weight_precisions
+    rebuildable = {MAIN, nn.ENCODER, nn.DECODER, *architecture.rotated_roles} if stored else set()
     return Model(
         graph_files,
         folder,
         _task_of(architecture),
-        rebuildable_roles=tuple(role for role in (MAIN, nn.ENCODER, nn.DECODER) if stored and role in graph_files),
+        rebuildable_roles=tuple(role for role in graph_files if role in rebuildable),
         precision_is_of_weights=bool(stored) and (nn.DECODER in graph_files or precision in (None, *stored)),
     )
+
+
+def _is_rotated(role: str, architecture: nn.Architecture, precisions: WeightPrecisions) -> bool:
+    """Return whether a graph that can have rotated int8 weights gets them. A vision encoder has no int4."""
+    if role in precisions.roles_in_blocks:
+        return False
+    own_precision = precisions.by_role.get(role) or precisions.of(MAIN)
+    precision = own_precision or next(iter(architecture.weight_precisions), None)
+    return precision == "int8" or (precision == "int4" and role == nn.VISION)
 
 
 def _export_if_needed(folder: ModelFolder, task: TaskType | None, cache: Cache) -> ModelFolder:

@@ -17,6 +17,7 @@ INHERITED_KEYS = (
     "backend",
     "device",
     "precision",
+    "weight_layout",
     "threads",
     "backend_options",
     "defects",

@@ -5,17 +5,19 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
+from ultra_infer import nn
 from ultra_infer.base.cache import Cache
 from ultra_infer.base.cache_pins import CachePins
 from ultra_infer.base.errors import ConfigError
 from ultra_infer.base.settings import SettingError
+from ultra_infer.contract.option import usual_device
 from ultra_infer.deploy import nesting
 from ultra_infer.deploy.building import Model, WeightPrecisions, build_model
 from ultra_infer.deploy.code import check_trust, import_steps, import_task
 from ultra_infer.deploy.deployment import Deployment
 from ultra_infer.deploy.description import Description
 from ultra_infer.deploy.graph_options import assign_roles, runtime_options
-from ultra_infer.deploy.schema import GraphSettings
+from ultra_infer.deploy.schema import BLOCKS, DeploymentSettings, GraphSettings
 from ultra_infer.deploy.task_settings import options_with_full_paths, read_labels, with_text_options
 from ultra_infer.runtime.signature import report_missing
 from ultra_infer.sources.folder import ModelFolder
@@ -26,6 +28,7 @@ from ultra_infer.tasks.tensor import task_for_bare_graphs
 
 MAX_NESTING = 8
 """How deeply deployments may be nested."""
+_LANGUAGE_MODEL_ROLES = (nn.DECODER, nn.VISION)
 _TOP_LEVEL = ()
 """The section of the top-level `model`. That of a role's own `model` is ("graphs", ROLE)."""
 
@@ -173,9 +176,20 @@ def _weight_precisions(description: Description, section: tuple[str, ...]) -> We
     """Return the precisions to build a checkpoint in: the top-level model, or that of the role in `section`."""
     settings = description.settings
     if section:
-        return WeightPrecisions(settings.graphs[section[-1]].precision or settings.precision, {})
+        graph = settings.graphs[section[-1]]
+        in_blocks = list(_LANGUAGE_MODEL_ROLES) if _has_blocks(settings, graph) else []
+        return WeightPrecisions(graph.precision or settings.precision, {}, in_blocks)
     by_role = {role: graph.precision for role, graph in settings.graphs.items() if graph.precision}
-    return WeightPrecisions(settings.precision, by_role)
+    in_blocks = [role for role in _LANGUAGE_MODEL_ROLES if _has_blocks(settings, settings.graphs.get(role, settings))]
+    return WeightPrecisions(settings.precision, by_role, in_blocks)
+
+
+def _has_blocks(settings: DeploymentSettings, graph: GraphSettings) -> bool:
+    """Return whether a graph's weights get scales in blocks. The kernels of accelerators gain nothing from rotation."""
+    if settings.weight_layout:
+        return settings.weight_layout == BLOCKS
+    device = graph.device or settings.device or usual_device(graph.backend or settings.backend)
+    return not device.startswith("cpu")
 
 
 def _as_model(inner: Deployment) -> Model:

@@ -24,6 +24,8 @@ from ultra_infer.sources.paddlex import HpiConfig
 from ultra_infer.tasks.registry import INSTALLED_TASKS, installed_name
 
 VERSION = 1
+ROTATED, BLOCKS = "rotated", "blocks"
+"""The values of `weight_layout`."""
 TEXT_KEYS = ("name", "model", "revision", "labels", "sha256", "inputs", "outputs", "dumps", "host_tensors")
 """Their values are text even where they look like a number. A task's `Options` say the same of its own keys."""
 
@@ -50,6 +52,10 @@ def _path_as_text(value: object) -> object:
 
 def _parse_residency(value: str) -> str:
     return choose("residency", value, RESIDENCIES)
+
+
+def _parse_weight_layout(value: str) -> str:
+    return choose("weight_layout", value, (ROTATED, BLOCKS))
 
 
 def _parse_task(value: object) -> str | type:
@@ -117,6 +123,7 @@ Fallback = Annotated[
     WithJsonSchema({"type": ["array", "string"], "items": {"type": "string"}}),
 ]
 Residency = Annotated[str, AfterValidator(_parse_residency), _choice_schema(*RESIDENCIES)]
+WeightLayout = Annotated[str, AfterValidator(_parse_weight_layout), _choice_schema(ROTATED, BLOCKS)]
 TaskReference = Annotated[Any, PlainValidator(_parse_task), WithJsonSchema({"type": "string"})]
 Use = Annotated[Any, PlainValidator(_parse_use), WithJsonSchema({"type": ["string", "object"]})]
 
@@ -167,6 +174,8 @@ class DeploymentSettings(GraphSettings):
     """Whether a deploy.yaml inside a model folder or a hub repository may name Python code."""
     graphs: dict[str, RoleSettings] = Field(default_factory=dict)
     """By role, in place of model."""
+    weight_layout: WeightLayout | None = None
+    """How a language model's int8 weights are stored. Without it, rotated for a CPU and in blocks for any other."""
     residency: Residency = "resident"
     """When graphs are loaded and released."""
     prefetch: Prefetch = Prefetch()

@@ -15,6 +15,7 @@ from ultra_infer.graph.packing import pack, unpack
 from ultra_infer.graph.precision import float_precision, is_quantised
 from ultra_infer.graph.quantising import quantised_projection
 from ultra_infer.graph.rewriting import Replacement, computing_in, inline_functions, nodes_of, replace_nodes
+from ultra_infer.graph.row_quantisation import row_projection
 from ultra_infer.graph.saturation import SATURATION, lacks_vnni
 from ultra_infer.ir.graph import subgraphs
 from ultra_infer.ir.node import Node
@@ -43,6 +44,7 @@ __all__ = [
     "quantised_projection",
     "replace_nodes",
     "replacing",
+    "row_projection",
     "subgraphs",
     "unpack",
 ]

@@ -18,7 +18,7 @@ _BITS: dict[int | None, int] = {onnx.TensorProto.UINT8: 8, onnx.TensorProto.UINT
 """The width of each element type that `Matrix` stores quantised weights in."""
 
 # The inputs of DequantizeLinear, by position.
-_WEIGHT, _SCALE, _ZERO_POINT = range(3)
+LEVELS, SCALE, ZERO_POINT = range(3)
 
 
 class Matrix:
@@ -93,27 +93,27 @@ class QuantisedProjection:
 
 def quantised_projection(node: Node) -> QuantisedProjection | None:
     """Return the parts of a MatMul as `Matrix.project` writes it for int8 or int4, or None for any other node."""
-    dequantise = _dequantise_node_of(node)
+    dequantise = transposed_weights_of(node)
     if dequantise is None or dequantise.attribute("axis", 1) != 1:
         return None
 
-    weight_type = dequantise.stored_type(_WEIGHT)
+    weight_type = dequantise.stored_type(LEVELS)
     block_size = dequantise.attribute("block_size", 0)
     if weight_type not in _BITS or not block_size:
         return None
-    if dequantise.stored_type(_SCALE) != onnx.TensorProto.FLOAT or dequantise.stored_type(_ZERO_POINT) != weight_type:
+    if dequantise.stored_type(SCALE) != onnx.TensorProto.FLOAT or dequantise.stored_type(ZERO_POINT) != weight_type:
         return None
-    shape = dequantise.shape(_WEIGHT) or ()
+    shape = dequantise.shape(LEVELS) or ()
     if shape[1] % block_size:
         return None
 
     bits = _BITS[weight_type]
-    centred = bits == 8 and bool(np.all(dequantise.constant(_ZERO_POINT) == INT8_ZERO_POINT))
+    centred = bits == 8 and bool(np.all(dequantise.constant(ZERO_POINT) == INT8_ZERO_POINT))
     weight, scale, zero_point = dequantise.proto.input
     return QuantisedProjection(weight, scale, zero_point, shape, bits, block_size, centred)
 
 
-def _dequantise_node_of(node: Node) -> Node | None:
+def transposed_weights_of(node: Node) -> Node | None:
     """Return the innermost node of MatMul(x, Transpose(DequantizeLinear(...))), if `node` is such a MatMul."""
     if node.op_type != "MatMul":
         return None

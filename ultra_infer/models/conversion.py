@@ -2,7 +2,7 @@
 
 import logging
 import shlex
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,8 @@ from ultra_infer.sources.huggingface import CONFIG_FILE, architecture_in, archit
 
 logger = logging.getLogger(__name__)
 
+_ROTATION_VERSION = 1
+"""Raise it when rotated graphs are written differently, so that the cached ones are made again."""
 _FALLBACK_CONTEXT = 2048
 """The context length where neither config.json nor an installed family states one."""
 _OPTIMUM_TASK_BY_ENDING = {
@@ -76,21 +78,30 @@ def architecture_of(folder: ModelFolder) -> nn.Architecture:
 
 
 def convert(
-    folder: ModelFolder, precision: str | None, cache: Cache, alternative: nn.Architecture | None = None
+    folder: ModelFolder,
+    precision: str | None,
+    cache: Cache,
+    alternative: nn.Architecture | None = None,
+    rotated_roles: Sequence[str] = (),
 ) -> dict[str, Path]:
-    """Return the graphs of a buildable checkpoint by their roles. They are built on first use, and then cached."""
+    """Return the graphs of a buildable checkpoint by their roles. They are built on first use, and then cached.
+
+    The graphs in `rotated_roles` get rotated int8 weights, whatever the `precision` of the others is.
+    """
     architecture = alternative or architecture_of(folder)
     weight_precision = _weight_precision(folder, architecture, precision)
 
     def build(output: Path) -> None:
         language_models = _language_models(_config_of(folder))
         with open_weights(folder) as weights:
-            architecture.build(nn.Checkpoint(folder, weights, output, weight_precision, language_models))
+            architecture.build(nn.Checkpoint(folder, weights, output, weight_precision, language_models, rotated_roles))
 
     digests = [folder.digest(file) for file in (CONFIG_FILE, *weight_files(folder))]
     key = [architecture_name(folder), architecture.version, weight_precision, digests, *_plugin_fingerprints(folder)]
     if architecture.build is not architecture_of(folder).build:
         key.append(architecture.task)
+    if rotated_roles:
+        key += [_ROTATION_VERSION, *rotated_roles]
     label = f"{folder.name} ({weight_precision})" if weight_precision else folder.name
     entry = cache.folder("models", key, build, label)
     return {path.stem: path for path in sorted(entry.glob("*.onnx"))}

@@ -177,7 +177,9 @@ def build_language_model(checkpoint: nn.Checkpoint) -> None:
         model.write(root / "language_model" / "model", root / "language_model" / "lm_head")
 
 
-_LANGUAGE_MODEL_ALONE = nn.Architecture("generate", build_language_model, weight_precisions=nn.WEIGHT_PRECISIONS)
+_LANGUAGE_MODEL_ALONE = nn.Architecture(
+    "generate", build_language_model, weight_precisions=nn.WEIGHT_PRECISIONS, rotated_roles=(nn.DECODER,)
+)
 
 FAMILY = nn.Family(
     "gemma3_text",

@@ -174,7 +174,7 @@ def build(checkpoint: nn.Checkpoint) -> None:
         checkpoint.ignore("lm_head.")
 
     with checkpoint.graph(nn.VISION) as root:
-        vision_model = VisionModel(root / "model.vision_model", vision)
+        vision_model = VisionModel(root.for_many_tokens() / "model.vision_model", vision)
         connector = Connector(root / "model.connector", vision, config.scale_factor, text_size)
         tile = root.graph.input("pixel_values", np.float32, [1, 3, vision.image_size, vision.image_size])
         root.graph.output(connector(vision_model(tile)), "rows", np.float32, [1, connector.tokens, text_size])
@@ -273,6 +273,8 @@ def _scaled_size(size: tuple[int, int], longest_side: int, *, even: bool) -> tup
     return (longest_side, shorter_side) if is_landscape else (shorter_side, longest_side)
 
 
-_ARCHITECTURE = nn.Architecture("generate", build, version=4, weight_precisions=nn.WEIGHT_PRECISIONS)
+_ARCHITECTURE = nn.Architecture(
+    "generate", build, version=4, weight_precisions=nn.WEIGHT_PRECISIONS, rotated_roles=(nn.VISION, nn.DECODER)
+)
 
 FAMILY = nn.Family("idefics3", {"Idefics3ForConditionalGeneration": _ARCHITECTURE}, tiling=Tiling)

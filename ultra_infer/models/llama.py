@@ -332,7 +332,12 @@ EMBEDDER = nn.Architecture(
 """The architecture of any such family's checkpoints that have no output layer."""
 
 CAUSAL_LM = nn.Architecture(
-    "generate", build, version=4, weight_precisions=nn.WEIGHT_PRECISIONS, alternatives=(EMBEDDER,)
+    "generate",
+    build,
+    version=4,
+    weight_precisions=nn.WEIGHT_PRECISIONS,
+    rotated_roles=(nn.DECODER,),
+    alternatives=(EMBEDDER,),
 )
 """The architecture of any family whose checkpoints keep a language model under `model` and `lm_head`."""
 

@@ -163,11 +163,13 @@ def build(checkpoint: nn.Checkpoint) -> None:
     classes = len(checkpoint.labels)
     checkpoint.ignore("vit.pooler.", "mask_token")
     with checkpoint.graph() as root:
-        encoder = Model(root / "vit", config)
+        encoder = Model(root.for_many_tokens() / "vit", config)
         classifier = nn.Linear(root / "classifier", config.hidden_size, classes)
 
         pixels = root.graph.input("pixel_values", np.float32, ["batch", config.num_channels, *config.image_shape])
         root.graph.output(classifier(encoder(pixels)), "logits", np.float32, ["batch", classes])
 
 
-FAMILY = nn.Family("vit", {"ViTForImageClassification": nn.Architecture("classify", build)})
+_ARCHITECTURE = nn.Architecture("classify", build, weight_precisions=nn.ENCODER_PRECISIONS, rotated_roles=("model",))
+
+FAMILY = nn.Family("vit", {"ViTForImageClassification": _ARCHITECTURE})

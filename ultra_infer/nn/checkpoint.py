@@ -1,14 +1,15 @@
 """What a family's `build` function is given: a checkpoint to read, and a place to write its graphs."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
 from ultra_infer.base.errors import UnsupportedError, suggest
 from ultra_infer.graph import GraphBuilder
+from ultra_infer.graph.rotating_builder import RotatingBuilder
 from ultra_infer.nn.config import Config
-from ultra_infer.nn.decoder import LanguageModel
+from ultra_infer.nn.decoder import DECODER_OPSET, LanguageModel
 from ultra_infer.nn.name_scope import NameScope
 from ultra_infer.nn.weights import Weights
 from ultra_infer.sources.folder import ModelFolder
@@ -30,6 +31,7 @@ class Checkpoint:
         output: Path,
         precision: str | None,
         language_models: Mapping[str, type[LanguageModel]],
+        rotated_roles: Collection[str] = (),
     ) -> None:
         self.config: Mapping[str, Any] = folder.json(CONFIG_FILE)
         """The values in config.json, unchecked."""
@@ -38,6 +40,7 @@ class Checkpoint:
         self._output = output
         self._precision = precision or "fp32"
         self._language_models = language_models
+        self._rotated_roles = rotated_roles
 
     @property
     def labels(self) -> list[str]:
@@ -72,5 +75,11 @@ class Checkpoint:
     @contextmanager
     def graph(self, role: str = "model", opset: int = 17) -> Iterator[NameScope]:
         """Open the graph that has this role in the task, and yield its root scope. It is saved when the block ends."""
-        with GraphBuilder(self._output / f"{role}.onnx", opset) as graph:
-            yield NameScope(graph, self._precision, self._weights)
+        path = self._output / f"{role}.onnx"
+        if role not in self._rotated_roles:
+            with GraphBuilder(path, opset) as graph:
+                yield NameScope(graph, self._precision, self._weights)
+            return
+        with RotatingBuilder(path, max(opset, DECODER_OPSET)) as rotating_graph:
+            yield NameScope(rotating_graph, "int8", self._weights)
+            rotating_graph.finish()

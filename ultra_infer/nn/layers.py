@@ -4,15 +4,20 @@ from dataclasses import KW_ONLY, dataclass
 
 import numpy as np
 
+from ultra_infer.graph.rotating_builder import RotatingBuilder
 from ultra_infer.nn.activations import Activation, activate
 from ultra_infer.nn.name_scope import NameScope
+from ultra_infer.nn.projections import Projection
 
 _BATCH_NORM_EPSILON = 1e-5
 
 
 @dataclass(frozen=True)
 class Linear:
-    """A fully connected layer on the last axis. The backend chooses the precision that it runs in."""
+    """A fully connected layer on the last axis. The backend chooses the precision that it runs in.
+
+    Only in a graph with rotated weights, and a scope `for_many_tokens`, is it stored in int8.
+    """
 
     scope: NameScope
     in_features: int
@@ -22,6 +27,8 @@ class Linear:
 
     def __call__(self, x: str) -> str:
         scope = self.scope
+        if scope.scales_by_channel and isinstance(scope.graph, RotatingBuilder):
+            return Projection(scope, self.in_features, self.out_features, bias=self.bias)(x)
         matrix = scope.read("weight", self.out_features, self.in_features)
         x = scope.op("MatMul", x, scope.weight("weight", matrix.T))
         if self.bias:

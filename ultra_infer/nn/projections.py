@@ -9,8 +9,13 @@ from dataclasses import KW_ONLY, dataclass
 import numpy as np
 
 from ultra_infer.graph.block_quantisation import QUANTISED_PRECISIONS
+from ultra_infer.graph.builder import GraphBuilder
 from ultra_infer.graph.channel_quantisation import ChannelMatrix
 from ultra_infer.graph.quantising import Matrix
+from ultra_infer.graph.rotating_builder import RotatingBuilder, WaitingProjection
+from ultra_infer.graph.rotation import GroupRotation, can_rotate
+from ultra_infer.graph.row_quantisation import RowMatrix
+from ultra_infer.ir.tensor import Array
 from ultra_infer.nn.name_scope import NameScope
 
 WEIGHT_PRECISIONS = ("int8", "int4", "fp16", "fp32", "bf16")
@@ -72,6 +77,24 @@ class FusedProjection:
             return self.scope.graph.op_n(len(widths), "Split", x, widths, axis=2)
 
 
+class _RotatedTable:
+    """A table whose rows are stored rotated, with one scale each."""
+
+    def __init__(self, graph: GraphBuilder, values: Array) -> None:
+        self._graph = graph
+        self._rotation = GroupRotation(values.shape[1])
+        self._rows = RowMatrix(graph, self._rotation.rotate(values))
+
+    def look_up(self, ids: str) -> str:
+        with self._graph.scope("rotated_table"):
+            return self._rotation.write_inverse(self._graph, self._rows.look_up(ids))
+
+    def project(self, x: str) -> str:
+        with self._graph.scope("rotated_table"):
+            x = self._rotation.write(self._graph, x)
+        return self._rows.project(x)
+
+
 class Embedding:
     """A table with one row for each token, stored in its scope's precision but in no less than eight bits.
 
@@ -80,8 +103,13 @@ class Embedding:
 
     def __init__(self, scope: NameScope, rows: int, size: int) -> None:
         storage = _EMBEDDING_STORAGE.get(scope.precision, scope.precision)
+        values = scope.read("weight", rows, size)
+        self._table: Matrix | _RotatedTable
         with scope.naming():
-            self._table = Matrix(scope.graph, scope.read("weight", rows, size), storage)
+            if isinstance(scope.graph, RotatingBuilder) and can_rotate(size):
+                self._table = _RotatedTable(scope.graph, values)
+            else:
+                self._table = Matrix(scope.graph, values, storage)
 
     def __call__(self, ids: str) -> str:
         """Return the rows for ids of [batch, tokens]."""
@@ -146,16 +174,23 @@ def _project(scope: NameScope, parts: list[tuple[NameScope, int]], x: str, layer
     """Stack the weights of `parts`, each given with its width, and multiply `x` by them. `scope` names the nodes."""
     first_part, _ = parts[0]
     storage = _PROJECTION_STORAGE.get(first_part.precision, first_part.precision)
-    if layer.transposed:
+
+    def read() -> Array:
+        if not layer.transposed:
+            return np.concatenate([part.read("weight", width, layer.in_features) for part, width in parts])
         columns = np.concatenate([part.read("weight", layer.in_features, width) for part, width in parts], axis=1)
-        matrix = np.ascontiguousarray(columns.T)
+        return np.ascontiguousarray(columns.T)
+
+    if isinstance(scope.graph, RotatingBuilder):
+        shape = (sum(width for _, width in parts), layer.in_features)
+        store = ChannelMatrix if scope.scales_by_channel else RowMatrix
+        x = scope.graph.project(x, WaitingProjection(scope.name, shape, read, store))
     else:
-        matrix = np.concatenate([part.read("weight", width, layer.in_features) for part, width in parts])
-    with scope.naming():
-        if scope.scales_by_channel and storage in QUANTISED_PRECISIONS:
-            x = ChannelMatrix(scope.graph, matrix).project(x)
-        else:
-            x = Matrix(scope.graph, matrix, storage).project(x)
+        with scope.naming():
+            if scope.scales_by_channel and storage in QUANTISED_PRECISIONS:
+                x = ChannelMatrix(scope.graph, read()).project(x)
+            else:
+                x = Matrix(scope.graph, read(), storage).project(x)
 
     if layer.bias:
         biases = np.concatenate([part.read("bias", width) for part, width in parts])

@@ -13,9 +13,9 @@ from ultra_infer.base.progress import progress
 from ultra_infer.deploy.description import Description
 from ultra_infer.deploy.resolving import resolve
 from ultra_infer.tasks.items import ItemReader, is_file
-from ultra_infer.tools.batch.identity import job_identity, model_as_onnx_file
+from ultra_infer.tools.batch.identity import in_layout_of_job, job_identity, model_as_onnx_file
 from ultra_infer.tools.batch.isolation import IsolatedWorker
-from ultra_infer.tools.batch.ledger import Ledger
+from ultra_infer.tools.batch.ledger import Ledger, model_of_job
 from ultra_infer.tools.batch.on_ray import run_on_ray
 from ultra_infer.tools.batch.other_formats import check_formats, write_formats
 from ultra_infer.tools.batch.row_files import file_digests
@@ -54,7 +54,8 @@ def run_job(
         raise ConfigError(f"--output must be a file of its own, such as results.jsonl; got {output}")
     inputs.stat()  # This reports a missing input before a model is fetched.
 
-    deployment = resolve(description)
+    deployment = in_layout_of_job(resolve(description), model_of_job(output))
+    description = description.with_settings(weight_layout=deployment.settings.weight_layout)
     check_formats(also or {}, deployment.task, inputs, output)
     reader = deployment.task.cls.item_reader()
     base = base_folder(inputs)

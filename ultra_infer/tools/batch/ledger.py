@@ -43,6 +43,18 @@ _CREATE_ROWS_TABLE = """
 """
 
 
+def model_of_job(output: Path) -> object:
+    """Return the `model` in the identity of the job that began an output, or None if none is known to have."""
+    try:
+        return json.loads(_job_file_of(output).read_bytes())["model"] if output.stat().st_size else None
+    except (OSError, ValueError, TypeError, KeyError):
+        return None
+
+
+def _job_file_of(output: Path) -> Path:
+    return output.with_name(f"{output.name}.job")
+
+
 class Ledger:
     """The output file of one job, locked against other runs until the `with` block ends.
 
@@ -65,7 +77,7 @@ class Ledger:
         """The number of planned rows that failed, in this run or an earlier one."""
 
         self._output = output
-        self._job_file = output.with_name(f"{output.name}.job")
+        self._job_file = _job_file_of(output)
         self._digests_path = output.with_name(f".{output.name}.sha256")
         # The round trip through JSON makes the job comparable with one that is read from the job file.
         self._job = {"version": VERSION, **json.loads(json_text(job_identity))}
