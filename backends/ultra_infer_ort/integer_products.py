@@ -13,8 +13,7 @@ from ultra_infer_ort.lowering import NewNodes, finish_fusion, viewed_as_bytes
 
 _ZERO_POINT = np.uint8(128)
 _LARGEST_LEVEL = 127
-_SMALLEST_SCALE = 1e-20
-"""This keeps a token whose features are all zero from being divided by zero."""
+_LEVEL = np.float32(1 / _LARGEST_LEVEL)
 _STANDARD_SCALE = np.float32(4 / _LARGEST_LEVEL)
 """Rounding normally distributed values to a byte loses least if they are clipped at about four standard deviations."""
 _OPSET_WITH_AXES_AS_INPUT = 18
@@ -47,8 +46,7 @@ class _ProductRewriter:
             return None
         new = Replacement(node)
         if by_channel := integer_projection(node):
-            levels, token_scales = self._rounded_by_token(new, node.input(0))
-            return new.giving(_multiply(new, levels, token_scales, by_channel.weight, by_channel.scale, None))
+            return new.giving(self._multiply_by_token(new, node.input(0), by_channel.weight, by_channel.scale, None))
 
         by_row = row_projection(node)
         if by_row is None or by_row.weight not in self._initialisers or self._initialisers[by_row.weight].int32_data:
@@ -60,16 +58,24 @@ class _ProductRewriter:
         if by_row.has_standard_input:
             levels = new.op("QuantizeLinear", node.input(0), _STANDARD_SCALE, _ZERO_POINT)
             return new.giving(_multiply(new, levels, _STANDARD_SCALE, weight, by_row.scale, _ZERO_POINT))
-        levels, token_scales = self._rounded_by_token(new, node.input(0))
-        return new.giving(_multiply(new, levels, token_scales, weight, by_row.scale, _ZERO_POINT))
+        return new.giving(self._multiply_by_token(new, node.input(0), weight, by_row.scale, _ZERO_POINT))
+
+    def _multiply_by_token(
+        self, new: Replacement, x: str | None, weight: str, weight_scale: str, weight_zero: np.uint8 | None
+    ) -> str:
+        """Write the product with a scale for each token. The constant factor goes into the weights' scales."""
+        levels, largest = self._rounded_by_token(new, x)
+        return _multiply(new, levels, largest, weight, new.op("Mul", weight_scale, _LEVEL), weight_zero)
 
     def _rounded_by_token(self, new: Replacement, x: str | None) -> tuple[str, str]:
-        """Return the activations as bytes around `_ZERO_POINT`, and the scale of each token."""
+        """Return the activations as bytes around `_ZERO_POINT`, and the largest magnitude in each token.
+
+        A token of zeros gets arbitrary bytes, whose product is then multiplied by zero.
+        """
         if x not in self._rounded_inputs:
             largest = new.op("ReduceMax", new.op("Abs", x), [-1])
-            scales = new.op("Add", new.op("Mul", largest, 1 / _LARGEST_LEVEL), _SMALLEST_SCALE)
-            scaled = new.op("Mul", x, new.op("Reciprocal", scales))
-            self._rounded_inputs[x] = new.op("QuantizeLinear", scaled, np.float32(1), _ZERO_POINT), scales
+            levels = new.op("QuantizeLinear", new.op("Div", x, largest), _LEVEL, _ZERO_POINT)
+            self._rounded_inputs[x] = levels, largest
         return self._rounded_inputs[x]
 
 

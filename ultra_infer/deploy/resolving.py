@@ -18,7 +18,7 @@ from ultra_infer.deploy.deployment import Deployment
 from ultra_infer.deploy.description import Description
 from ultra_infer.deploy.graph_options import assign_roles, runtime_options
 from ultra_infer.deploy.schema import BLOCKS, DeploymentSettings, GraphSettings
-from ultra_infer.deploy.task_settings import options_with_full_paths, read_labels, with_text_options
+from ultra_infer.deploy.task_settings import options_with_full_paths, read_labels, with_graph_options, with_text_options
 from ultra_infer.runtime.signature import report_missing
 from ultra_infer.sources.folder import ModelFolder
 from ultra_infer.sources.locating import local_path, locate
@@ -77,6 +77,8 @@ def _resolve(description: Description, context: _Context) -> Deployment:
         with description.origin.locating_errors("model"):
             return _resolve(replacement, context)
     main_model = _build(description, location, named_task, _TOP_LEVEL, cache, context)
+    if known_task := named_task or main_model.task:
+        description = with_graph_options(description, known_task)
     models_by_role = _build_roles(description, named_task, cache, context)
     files = assign_roles(description, main_model, models_by_role)
 
@@ -86,6 +88,7 @@ def _resolve(description: Description, context: _Context) -> Deployment:
     folders = _folders(description, task, files, main_model, models_by_role)
     model_settings = main_model.settings or task.cls.conventions.model_settings(folders, cache)
     with description.origin.locating_errors():
+        task.cls.conventions.check_folders(folders)
         labels = read_labels(description, task.cls.conventions.strips_labels)
 
     return Deployment(

@@ -1,5 +1,6 @@
 """The settings whose meaning depends on the task: its labels, and its options that hold text or paths."""
 
+import os
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,8 @@ from ultra_infer.base.schema_paths import map_paths
 from ultra_infer.base.settings import KeyPath, SettingError
 from ultra_infer.base.yaml_file import Document
 from ultra_infer.deploy.description import Description
+from ultra_infer.deploy.schema import RoleSettings
+from ultra_infer.sources.locating import local_path
 from ultra_infer.tasks.options import text_fields
 from ultra_infer.tasks.registry import TaskType
 
@@ -44,6 +47,27 @@ def with_text_options(description: Description, task: TaskType) -> Description:
     if options == description.settings.options:
         return description
     return description.with_settings(options=options)
+
+
+def with_graph_options(description: Description, task: TaskType) -> Description:
+    """Move each option that names the model of a further graph to `graphs`, where it gets that graph's settings."""
+    for role in task.cls.conventions.graph_options:
+        options = dict(description.settings.options)
+        source = options.pop(role, None)
+        if source is None:
+            continue
+        graph = description.settings.graphs.get(role, RoleSettings())
+        with description.origin.locating_errors():
+            if not isinstance(source, str | os.PathLike) or not os.fspath(source):
+                raise SettingError(("options", role), f"give a hub id, a folder or a model file; got {source!r:.60}")
+            if graph.model is not None:
+                raise SettingError(("options", role), f"graphs.{role}.model names this model too. Remove one of them.")
+
+        path = local_path(os.fspath(source), description.origin.base_folder("options", role))
+        with_model = graph.model_copy(update={"model": str(path or source)})
+        graphs = description.settings.graphs | {role: with_model}
+        description = description.with_settings(options=options, graphs=graphs)
+    return description
 
 
 def options_with_full_paths(description: Description, task: TaskType, model_options: Collection[str]) -> dict[str, Any]:

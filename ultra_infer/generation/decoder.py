@@ -10,9 +10,11 @@ from ultra_infer.base.machine import available_memory
 from ultra_infer.contract.option import RuntimeOption
 from ultra_infer.generation.decoder_signature import LOGITS, DecoderSignature
 from ultra_infer.generation.device_sampler import DeviceSampler, load_device_sampler
+from ultra_infer.generation.draft_model import DraftModel
 from ultra_infer.generation.prefix_cache import CacheLimits
 from ultra_infer.generation.results import GpuMemory
 from ultra_infer.generation.scheduler import Scheduler
+from ultra_infer.generation.step_costs import StepCosts
 from ultra_infer.graph import is_quantised
 from ultra_infer.ir.tensor import Array
 from ultra_infer.runtime.graph_set import GraphSet
@@ -22,8 +24,12 @@ from ultra_infer.runtime.verifying.verdict import Verification
 
 logger = logging.getLogger(__name__)
 
-_TRIAL_TOKENS = range(300, 316)
-"""The prompt on which backends are checked and timed against each other."""
+_FIRST_TRIAL_TOKEN = 300
+_SHORT_PROMPT = 16
+_TIMED_PROMPT = 128
+_TIMED_ANSWER = 16
+"""Backends are timed on a prompt and an answer that take about as long as each other on a CPU."""
+_POSITIONS_OF_ANY_MODEL = 32
 
 _KEPT_CACHES_ON_A_CPU = 32
 _DEFAULT_SHARE_OF_MEMORY = 1 / 3
@@ -35,9 +41,20 @@ class DecoderRuntime:
     """A decoder's graph, and the runtime that all its sequences share, which is loaded at first use."""
 
     def __init__(
-        self, graphs: GraphSet, role: str, option: RuntimeOption, batch_size: int, kv_cache_mb: float | None
+        self,
+        graphs: GraphSet,
+        role: str,
+        option: RuntimeOption,
+        batch_size: int,
+        kv_cache_mb: float | None,
+        draft: "DecoderRuntime | None" = None,
     ) -> None:
-        """Open and check the graph, but load no engine. `batch_size` sequences can share a step."""
+        """Open and check the graph, but load no engine. `batch_size` sequences can share a step.
+
+        `draft` is a smaller decoder that guesses this one's tokens. It is loaded and closed with this one.
+        """
+        self.draft = draft
+        self.step_costs = StepCosts()
         self._graphs = graphs
         self.role = role
         self.batch_size = batch_size
@@ -51,6 +68,8 @@ class DecoderRuntime:
         if self._option.precision == "fp32" and is_quantised(self.graph):
             logger.warning("%s has quantised weights, which fp32 cannot restore. Load the checkpoint.", self.graph)
         self.signature = DecoderSignature(self.graph)
+        self.context = self.signature.context
+        """The most positions that the decoder takes. If its graph does not say, its task may."""
 
         # A device's memory is scarce, and we cannot ask how much of it is free.
         self.cache_limits = CacheLimits(_KEPT_CACHES_ON_A_CPU if self._option.device_kind == "cpu" else batch_size)
@@ -59,6 +78,7 @@ class DecoderRuntime:
         self.load_seconds = 0.0
         self._runtime: Runtime | None = None
         self._scheduler: Scheduler | None = None
+        self._draft_model: DraftModel | None = None
         self._sampler: DeviceSampler | None = None
         self._has_tried_sampler = False
         self._gpu_memory: GpuMemory | None = None
@@ -83,7 +103,9 @@ class DecoderRuntime:
                 raise InferenceError("this model is closed")
             if self._runtime is None:
                 start = time.perf_counter()
-                self._runtime = self._graphs.take(self.role, self._run_trial)
+                if self.draft:
+                    self.draft.runtime()
+                self._runtime = self._graphs.take(self.role, self._run_prompt_and_answer)
                 self.load_seconds = time.perf_counter() - start
                 used = self._runtime.device_memory()
                 if used is not None:
@@ -96,9 +118,23 @@ class DecoderRuntime:
         with self._lock:
             runtime = self.runtime()
             if self._scheduler is None:
-                self.cache_limits.positions = self._cache_bytes() // self.signature.bytes_per_position()
-                self._scheduler = Scheduler(runtime, self.signature, self.batch_size, self.cache_limits)
+                limits = self.cache_limits
+                decoders = [self, self.draft] if self.draft else [self]
+                bytes_per_position = sum(decoder.signature.bytes_per_position() for decoder in decoders)
+                limits.positions = self._cache_bytes() // bytes_per_position
+                self._scheduler = Scheduler(
+                    runtime, self.signature, self.batch_size, limits, self.step_costs, self.draft_model()
+                )
             return self._scheduler
+
+    def draft_model(self) -> DraftModel | None:
+        """Return the draft model, which the first call loads, or None if there is none."""
+        with self._lock:
+            if self.draft and self._draft_model is None:
+                self._draft_model = DraftModel(
+                    self.draft.runtime(), self.draft.signature, self.cache_limits, self.signature.vocabulary_size
+                )
+            return self._draft_model
 
     def free_unwanted_caches(self) -> None:
         """Free the KV caches that closed sequences have left. This loads nothing."""
@@ -129,7 +165,8 @@ class DecoderRuntime:
     def close(self) -> None:
         """Free the runtime, its KV caches and its sampler, for good."""
         with self._lock:
-            loaded = (self._sampler, self._runtime)
+            loaded = (self._sampler, self._runtime, self.draft)
+            self._draft_model = None
             self._closed = True
             self._sampler = None
             self._runtime = None
@@ -143,21 +180,25 @@ class DecoderRuntime:
             return int(available_memory() * _DEFAULT_SHARE_OF_MEMORY)
         return int(self._kv_cache_mb * _MEGABYTE)
 
-    def _run_trial(self, runtime: Runtime) -> list[Array]:
+    def _run_prompt_and_answer(self, runtime: Runtime) -> list[Array]:
         """Do the work on which the backend is verified and the fastest is chosen, and return the last logits.
 
-        That is a short prompt and an answer of the same length, whose single steps take most of the time.
+        That is a short prompt and one step after it. A runtime that is being timed also gets the rest of a longer
+        prompt, and an answer.
         """
-        prompt = [token % self.signature.vocabulary_size for token in _TRIAL_TOKENS]
-        if self.signature.context:
-            del prompt[max(self.signature.context // 2, 1) :]
-        answer_steps = [[token] for token in prompt]
+        positions = self.context or _POSITIONS_OF_ANY_MODEL
+        short_prompt = min(_SHORT_PROMPT, max(positions // 2, 1))
+        answer = min(_TIMED_ANSWER, short_prompt)
+        rest_of_prompt = min(_TIMED_PROMPT, positions - answer) - short_prompt
+        step_sizes = [short_prompt, 1, rest_of_prompt, *[1] * (answer - 1)]
+
         slot = 0
         with runtime.new_state(self.signature.state_spec) as state:
             state.set_constants(slot, self.signature.made_up_constants())
-            for tokens in [prompt, *answer_steps]:
-                inputs = self.signature.step_inputs(tokens, state.length(slot), first_logit=len(tokens) - 1)
-                outputs = state.step(inputs, [slot], [LOGITS])
-                if runtime.verification and len(tokens) == 1:
-                    break  # A verdict needs only one step after the prompt. A runtime that is being timed gets none.
+            for size in filter(None, step_sizes):
+                past = state.length(slot)
+                tokens = [(_FIRST_TRIAL_TOKEN + past + index) % self.signature.vocabulary_size for index in range(size)]
+                outputs = state.step(self.signature.step_inputs(tokens, past, first_logit=size - 1), [slot], [LOGITS])
+                if runtime.verification and size == 1:
+                    break  # A runtime that is being timed gets no verdict.
             return outputs

@@ -79,7 +79,7 @@ class GenerationJob(Job):
 
     def draft(self) -> list[int]:
         """Return the tokens that may come next, to be checked in one step."""
-        return self.picker.draft(self.tokens, room=self._max_length - len(self.tokens) - 1)
+        return self.picker.draft(self.tokens, room=self._max_length - len(self.tokens) - 1, owner=self.owner)
 
     def settings_for_device(self) -> Settings | None:
         """Return what the device needs to pick the next token, or None if the host picks it."""
@@ -114,15 +114,11 @@ class GenerationJob(Job):
 
     def _pick_tokens(self, rows: Array, draft: list[int]) -> None:
         with self._failing_on_error():
-            accepted = 0
             for logits, drafted_next in zip(rows, [*draft, None], strict=True):
                 picked = self.picker.pick(logits, self._is_at_last_token)
                 self._add_token(picked)
                 if self.is_done or picked.id != drafted_next:
                     break
-                accepted += 1
-            if draft:
-                self.picker.note_accepted(accepted)
 
     def _add_token(self, picked: PickedToken) -> None:
         finish_reason: FinishReason | None = None

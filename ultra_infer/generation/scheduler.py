@@ -15,9 +15,11 @@ from contextlib import suppress
 from functools import partial
 
 from ultra_infer.generation.decoder_signature import CACHE_SWITCH, DecoderSignature
+from ultra_infer.generation.draft_model import DraftModel
 from ultra_infer.generation.generation_job import GenerationJob
 from ultra_infer.generation.jobs import Job
 from ultra_infer.generation.prefix_cache import CacheLimits, PrefixCache, PrefixEntry, common_prefix_length
+from ultra_infer.generation.step_costs import StepCosts
 from ultra_infer.generation.steps import PREFILL_CHUNK, DecoderSteps
 from ultra_infer.runtime.runtime import Runtime
 
@@ -34,11 +36,20 @@ _SLOWDOWN_AFTER_CACHED_TOKENS = 3
 class Scheduler:
     """Runs the jobs of one decoder, the oldest first. Up to `batch_size` run at once, as far as their caches fit."""
 
-    def __init__(self, runtime: Runtime, signature: DecoderSignature, batch_size: int, limits: CacheLimits) -> None:
+    def __init__(
+        self,
+        runtime: Runtime,
+        signature: DecoderSignature,
+        batch_size: int,
+        limits: CacheLimits,
+        costs: StepCosts,
+        draft_model: DraftModel | None,
+    ) -> None:
+        self._draft_model = draft_model
         slots = max(_FEWEST_SLOTS, 2 * batch_size)
         self._state = runtime.new_state(signature.state_spec, slots)
         self._cache = PrefixCache(self._state, slots, limits)
-        self._steps = DecoderSteps(self._state, signature)
+        self._steps = DecoderSteps(self._state, signature, costs)
         self._batch_size = batch_size
         # The input CACHE_SWITCH holds for a whole step, so it cannot differ from row to row.
         self._can_share_steps = CACHE_SWITCH not in signature.tensor_names
@@ -130,6 +141,8 @@ class Scheduler:
             self._jobs.append(self._arrivals.popleft())
         self._jobs = [job for job in self._jobs if not job.has_ended]
         self._cache.drop_unwanted()
+        if self._draft_model:
+            self._draft_model.drop_unwanted()
 
     def _choose_running(self) -> list[Job]:
         """Return the oldest jobs that can run together. The others wait, and keep their caches while there is room."""

@@ -12,6 +12,7 @@ from ultra_infer.generation.markers import Markers
 from ultra_infer.generation.prompts import Prompt, Prompter
 from ultra_infer.generation.sampling import Sampler, check_logit_bias
 from ultra_infer.generation.source_encoder import TextSourceEncoder
+from ultra_infer.generation.speculation import DEFAULT_DRAFT_LENGTH, Drafter
 from ultra_infer.generation.token_picker import ForcedTokens, TokenPicker
 from ultra_infer.generation.token_rules import MinimumLength, NoRepeatedNgram, TokenRule
 
@@ -58,7 +59,15 @@ class SharedLanguageModel:
         forced = self.forced_tokens if eos_tokens else replace(self.forced_tokens, last=None)
         is_for_backend = not rules and forced == ForcedTokens() and self._samples_on_backend(config)
         device_sampler = self.decoder.device_sampler() if is_for_backend else None
-        return TokenPicker(sampler, vocabulary_size, eos_tokens, constraint, device_sampler, rules, forced)
+        drafter = self._drafter(config.speculate)
+        return TokenPicker(sampler, vocabulary_size, eos_tokens, constraint, device_sampler, rules, forced, drafter)
+
+    def _drafter(self, speculate: bool | int | None) -> Drafter | None:
+        """Return the drafter that the setting `speculate` asks for, if any."""
+        if not speculate:
+            return None
+        max_length = DEFAULT_DRAFT_LENGTH if speculate is True else speculate
+        return Drafter(max_length, self.decoder.step_costs, self.decoder.draft_model())
 
     def _samples_on_backend(self, config: GenerationConfig) -> bool:
         """Return whether the backend should sample. That is the default wherever it keeps the logits on a device."""

@@ -1,5 +1,6 @@
 """The two kinds of step that the scheduler runs on a decoder: a chunk of one prompt, and a token for several jobs."""
 
+import time
 from collections.abc import Sequence
 
 import numpy as np
@@ -10,6 +11,7 @@ from ultra_infer.generation.device_sampler import DeviceSampler, Settings
 from ultra_infer.generation.generation_job import GenerationJob
 from ultra_infer.generation.jobs import Job
 from ultra_infer.generation.prefix_cache import PrefixEntry
+from ultra_infer.generation.step_costs import StepCosts
 from ultra_infer.ir.tensor import Array
 from ultra_infer.runtime.checked_state import CheckedState
 
@@ -20,7 +22,8 @@ PREFILL_CHUNK = 256
 class DecoderSteps:
     """Feeds the tokens of jobs to the slots of their cache entries, and hands the jobs what comes out."""
 
-    def __init__(self, state: CheckedState, signature: DecoderSignature) -> None:
+    def __init__(self, state: CheckedState, signature: DecoderSignature, costs: StepCosts) -> None:
+        self._costs = costs
         self._state = state
         self._signature = signature
 
@@ -46,7 +49,9 @@ class DecoderSteps:
         """Feed the job's last token with a draft after it, which gives the job as many tokens as were guessed right."""
         start = len(entry.tokens)
         fed = [job.tokens[-1], *draft]
+        began = time.perf_counter()
         (logits,) = self._state.step(self._inputs(job, fed, start, first_logit=0), [entry.slot], [LOGITS])
+        self._costs.record(len(draft), time.perf_counter() - began)
         entry.tokens += fed
         job.take_logits(logits[0], draft)
 
@@ -55,6 +60,7 @@ class DecoderSteps:
 
         If this raises, no job has got anything.
         """
+        began = time.perf_counter()
         rows = [self._inputs(job, job.tokens[-1:], job.prefill_end, first_logit=0) for job in jobs]
         inputs = {name: np.concatenate([row[name] for row in rows]) for name in rows[0]}
         slots = [entry.slot for entry in entries]
@@ -64,6 +70,8 @@ class DecoderSteps:
         if sampler is None:
             (logits,) = self._state.step(inputs, slots, [LOGITS])
             outcomes.update(zip(slots, logits, strict=True))
+            if len(jobs) == 1:
+                self._costs.record(0, time.perf_counter() - began)
         else:
             settings = {slot: job.settings_for_device() for slot, job in zip(slots, jobs, strict=True)}
             for logits_on_device, slots_of_rows in self._state.step_on_device(inputs, slots, LOGITS):

@@ -10,8 +10,9 @@ import numpy as np
 from ultra_infer.generation.constraint import Constraint
 from ultra_infer.generation.device_sampler import DeviceSampler, Settings
 from ultra_infer.generation.logprobs import Logprobs, logprobs_of
+from ultra_infer.generation.prefix_cache import CacheOwner
 from ultra_infer.generation.sampling import Sampler
-from ultra_infer.generation.speculation import DEFAULT_DRAFT_LENGTH, NgramDrafter
+from ultra_infer.generation.speculation import Drafter
 from ultra_infer.generation.token_rules import TokenRule
 from ultra_infer.ir.tensor import Array
 
@@ -47,6 +48,7 @@ class TokenPicker:
         device_sampler: DeviceSampler | None,
         rules: Sequence[TokenRule] = (),
         forced: ForcedTokens | None = None,
+        drafter: Drafter | None = None,
     ) -> None:
         """Without a `device_sampler`, the host picks every token. Only the host applies `rules` and `forced`."""
         self._rules = rules
@@ -61,7 +63,7 @@ class TokenPicker:
         self._sampler = sampler
         self._vocabulary_size = vocabulary_size
         self._constraint = constraint
-        self._drafter = _make_drafter(sampler.config.speculate)
+        self._drafter = drafter
         self._next_settings: Settings | None = None
 
     def settings(self) -> Settings:
@@ -100,14 +102,9 @@ class TokenPicker:
         self._constraint.accept(token)
         return self._constraint.is_complete
 
-    def draft(self, tokens: Sequence[int], room: int) -> list[int]:
-        """Return at most `room` tokens that may follow `tokens`. The list is empty if there is no guess."""
-        return self._drafter.draft(tokens, room) if self._drafter else []
-
-    def note_accepted(self, count: int) -> None:
-        """Learn how many tokens of the last draft were right."""
-        if self._drafter:
-            self._drafter.note_accepted(count)
+    def draft(self, tokens: Sequence[int], room: int, owner: CacheOwner) -> list[int]:
+        """Return at most `room` tokens that may follow the owner's `tokens`. The list is empty if none is worth it."""
+        return self._drafter.draft(tokens, room, owner, self._sampler) if self._drafter else []
 
     @property
     def forces_the_end(self) -> bool:
@@ -132,10 +129,3 @@ class TokenPicker:
         start = time.perf_counter()
         yield
         self.sampling_seconds += time.perf_counter() - start
-
-
-def _make_drafter(speculate: bool | int | None) -> NgramDrafter | None:
-    """Return the drafter that the setting `speculate` asks for, if any."""
-    if not speculate:
-        return None
-    return NgramDrafter(DEFAULT_DRAFT_LENGTH if speculate is True else speculate)

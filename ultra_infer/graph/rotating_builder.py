@@ -130,6 +130,7 @@ class _RotatedWriter:
         self._widths_of_unwritten: dict[str, int] = {}
         """Those of them that have been written only so."""
         self._rotated_in_groups: dict[str, str] = {}
+        self._results_of_attention: set[str] = set()
 
     def write(self, node: onnx.NodeProto) -> None:
         """Write one node, or what stands for it."""
@@ -150,6 +151,8 @@ class _RotatedWriter:
             for name in reads(node):
                 self.restore(name)
             self._nodes.append(node)
+            if node.op_type == "Attention":
+                self._results_of_attention.add(output)
 
     def restore(self, name: str) -> None:
         """See to it that a tensor exists under its plain name."""
@@ -186,6 +189,8 @@ class _RotatedWriter:
         if x in self._stream.norm_weights:
             matrix = _full_rotation(inputs).rotate(matrix * self._stream.norm_weights[x])
             x = self._rotated[x]
+        elif x in self._results_of_attention:
+            pass  # These are averages, with so few outliers that rotating them does not lower the error.
         elif can_rotate(inputs) and x in self._ranks:
             matrix = GroupRotation(inputs).rotate(matrix)
             x = self._rotate_in_groups(x, inputs)

@@ -124,6 +124,10 @@ class Tokenizer:
             escaped = escaped.replace(marker, marker[0] + _SPLIT_MARK + marker[1:])
         return escaped
 
+    def vocabulary(self) -> dict[str, int]:
+        """Return the id of each token, by its spelling."""
+        return dict(self._tokenizer.get_vocab())
+
     def decode(self, ids: Iterable[int]) -> str:
         """Return the text of these tokens, without the control tokens."""
         return str(self._tokenizer.decode(list(ids)))

@@ -31,6 +31,8 @@ class Conventions:
     roles: Sequence[str] = (MAIN,)
     """The graphs that the task needs."""
     optional_roles: Sequence[str] = ()
+    graph_options: Sequence[str] = ()
+    """The options that name the model of a further graph. `options.NAME` is then short for `graphs.NAME.model`."""
     export_recipe: ExportRecipe | None = None
     """How PyTorch exports a checkpoint that the task recognises and that no model family builds."""
     folder_marker: str | None = None
@@ -53,6 +55,9 @@ class Conventions:
     def model_settings(self, folders: Mapping[str, ModelFolder], cache: Cache) -> ModelSettings:
         """Return what the model's own files say. `folders` has the folder of each role that came with one."""
         return settings_from_paddlex(folders.get(MAIN))
+
+    def check_folders(self, folders: Mapping[str, ModelFolder]) -> None:
+        """Raise a SettingError if the models of these roles do not go together."""
 
     def task_files(self, folder: ModelFolder) -> list[str]:
         """Return the files beyond the usual configs that decide the results, for `export` and `batch`."""

@@ -33,12 +33,15 @@ from ultra_infer.nn import ENCODER
 from ultra_infer.runtime.graph_set import GraphSet, parts_of
 from ultra_infer.runtime.verifying.verdict import Verification, gravest
 from ultra_infer.sources.folder import ModelFolder
+from ultra_infer.tasks.generate.drafting import check_draft
 from ultra_infer.tasks.task import ItemError, Task
 
 
 class GenerateOptions(GenerationFields):
     """A deployment's `options`: the defaults of each generation, the KV cache's memory, and how images are read."""
 
+    draft: str | None = Field(None, min_length=1)
+    """A smaller model with the same vocabulary, which drafts tokens: a hub id, a folder or a model file."""
     kv_cache_mb: float | None = Field(None, gt=0, le=1e9)
     """The megabytes that all KV caches may take together. By default, a third of what is free after loading."""
     image_size: int | None = Field(None, ge=1, le=LONGEST_SIDE)
@@ -68,18 +71,26 @@ class TextGenerator(Task[Any, Generation]):
         options: GenerateOptions,
         batch_size: int,
         dumps: Sequence[str],
+        draft: DecoderRuntime | None = None,
     ) -> None:
         """Read and check the model's files. No engine is loaded yet.
 
         `role` and `option` are those of the decoder's graph, and `folder` has the tokenizer and the configs.
         """
-        decoder = DecoderRuntime(graphs, role, option, batch_size, options.kv_cache_mb)
+        decoder = DecoderRuntime(graphs, role, option, batch_size, options.kv_cache_mb, draft)
+        if draft:
+            check_draft(decoder, draft)
+            if options.speculate is None:
+                options = options.model_copy(update={"speculate": True})
         _refuse_decoder_dumps(dumps, decoder)
         images = _open_image_encoder(graphs, folder, options)
         self._shared = _assemble_model(decoder, images, folder, options)
         if parts_of(ENCODER, graphs.roles) or decoder.signature.state_spec.constants:
             self._shared = _with_encoder(self._shared, graphs, folder)
         context = self._shared.prompter.context_length
+        decoder.context = context
+        if draft:
+            graphs.expect_shapes(draft.role, draft.signature.shape_ranges(1, PREFILL_CHUNK, context))
         source = self._shared.encoder.max_tokens if self._shared.encoder else 1
         graphs.expect_shapes(role, decoder.signature.shape_ranges(batch_size, PREFILL_CHUNK, context, source))
         super().__init__(graphs, batch_size)
@@ -192,6 +203,10 @@ class TextGenerator(Task[Any, Generation]):
         state_inputs = decoder.signature.empty_state_inputs(len(chat.tokens))
 
         inputs: dict[str, Mapping[str, Any]] = {decoder.role: token_inputs | state_inputs}
+        if decoder.draft:
+            text = [token for token in chat.tokens if token >= 0]
+            signature = decoder.draft.signature
+            inputs[decoder.draft.role] = signature.step_inputs(text, 0, 0) | signature.empty_state_inputs(len(text))
         encoder = self._shared.encoder
         if encoder:
             inputs[ENCODER] = encoder.inputs(chat.source)

@@ -1,11 +1,12 @@
 """The `generate` task: how a language model is recognised, loaded and given its prompts."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
 from ultra_infer.base.settings import SettingError
 from ultra_infer.generation.config import GenerationConfig
+from ultra_infer.generation.draft_model import DRAFT
 from ultra_infer.generation.images import VISION
 from ultra_infer.generation.results import Generation
 from ultra_infer.nn import DECODER, ENCODER
@@ -13,6 +14,7 @@ from ultra_infer.sources import huggingface, sentence_transformers
 from ultra_infer.sources.folder import ModelFolder
 from ultra_infer.tasks.conventions import MAIN, Conventions, check_roles
 from ultra_infer.tasks.generate.benchmark import GenerationBenchmark
+from ultra_infer.tasks.generate.drafting import check_tokenizers, open_draft
 from ultra_infer.tasks.generate.generator import GenerateOptions, TextGenerator
 from ultra_infer.tasks.generate.prompts import PromptReader
 from ultra_infer.tasks.generate.tuning import GenerationTuning
@@ -26,10 +28,15 @@ _OPTIONAL_PARTS = ("tool_calls", "reasoning", "logprobs")
 
 class LanguageModelConventions(Conventions):
     folder_marker = huggingface.TOKENIZER_FILE
+    graph_options = (DRAFT,)
 
     def recognises_folder(self, folder: ModelFolder) -> bool:
         has_language_head = huggingface.has_head(folder, "ForCausalLM", "LMHeadModel")
         return has_language_head and not sentence_transformers.is_model(folder)
+
+    def check_folders(self, folders: Mapping[str, ModelFolder]) -> None:
+        if MAIN in folders and DRAFT in folders:
+            check_tokenizers(folders[MAIN], folders[DRAFT])
 
     def decoder_role(self, roles: Collection[str]) -> str:
         """Return `decoder` for a checkpoint that we build, and `model` for a file that Optimum has exported."""
@@ -37,7 +44,7 @@ class LanguageModelConventions(Conventions):
 
     def check_roles(self, task: str, roles: Collection[str]) -> None:
         decoder = self.decoder_role(roles)
-        check_roles(task, roles, required=[decoder], optional=[VISION, ENCODER])
+        check_roles(task, roles, required=[decoder], optional=[VISION, ENCODER, DRAFT])
         if decoder not in roles:
             raise SettingError(("graphs",), "a decoder holds its cache, so it cannot run in parts")
 
@@ -60,7 +67,8 @@ class GenerateTask(TextGenerator):
         options = plan.parse_options(GenerateOptions)
         batch_size = plan.batch_size or _DEFAULT_SEQUENCES
         folder = plan.tokenizer_folder()
-        return cls(plan.graphs, role, plan.runtime_options[role], folder, options, batch_size, plan.dumps)
+        draft = open_draft(plan.graphs, plan.runtime_options)
+        return cls(plan.graphs, role, plan.runtime_options[role], folder, options, batch_size, plan.dumps, draft)
 
     @classmethod
     def item_reader(cls) -> ItemReader:
