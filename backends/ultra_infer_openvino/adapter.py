@@ -1,5 +1,6 @@
 """`OpenVinoBackend` implements the backend contract on OpenVINO. The modules beside this one do the work."""
 
+import logging
 from collections.abc import Callable, Mapping
 from functools import cached_property, partial
 from pathlib import Path
@@ -16,17 +17,22 @@ from ultra_infer_openvino.compiler import compile_model
 from ultra_infer_openvino.control_flow import hide_outputs_from_subgraphs
 from ultra_infer_openvino.defects import DEFECTS, REVIEWED_OPSET
 from ultra_infer_openvino.integer_checks import checks_for_inputs
-from ultra_infer_openvino.lowering import FusableDecoder, find_fusable_decoder, make_stateful, simplify_attention
+from ultra_infer_openvino.lowering import find_fusable_decoder, make_stateful, simplify_attention
+from ultra_infer_openvino.paged_attention import find_paged_decoder, make_paged
+from ultra_infer_openvino.paged_state import PagedState
 from ultra_infer_openvino.reader import apply_shape_ranges, port_info, read_graph, read_ir
 from ultra_infer_openvino.row_by_row import RowByRow
+from ultra_infer_openvino.settings import OpenVinoSettings
 from ultra_infer_openvino.state import VariableState
+
+logger = logging.getLogger("ultra_infer.backends.openvino")
 
 
 class OpenVinoBackend(ui.Backend):
     """Runs one model on OpenVINO, from ONNX or from OpenVINO's own IR format (`.xml`).
 
-    Most models are compiled once. A decoder on the CPU has up to two forms: a stateful one, which keeps its KV cache
-    inside the engine and serves `new_state`, and the plain one, which is compiled only if `infer` is called.
+    Most models are compiled once. A decoder on the CPU has up to two forms: a fused one, which extends its KV cache
+    in place and serves `new_state`, and the plain one, which is compiled only if `infer` is called.
     """
 
     formats = (".onnx", ".xml")
@@ -55,7 +61,8 @@ class OpenVinoBackend(ui.Backend):
         read_model = self._open_ir(option) if graph is None else self._open_graph(graph)
         self._integer_checks = checks_for_inputs(self._inputs, graph) if option.defects == "apply" else []
 
-        self._decoder = find_fusable_decoder(graph) if graph and option.device_kind == "cpu" else None
+        self._state_spec: ui.StateSpec | None = None
+        self._make_state: Callable[[int], ui.State] | None = None
         if option.device_kind == "npu":
             self._requests = self._compile_for_npu(read_model(), option)
             return
@@ -64,9 +71,10 @@ class OpenVinoBackend(ui.Backend):
             return apply_shape_ranges(read_model(), option)
 
         self._compile_plain_model: Callable[[], Any] | None = partial(compile_model, read_with_shapes, option)
-        if self._decoder:
-            self._compile_decoder(self._decoder, option)
-        else:
+        if graph and option.device_kind == "cpu":
+            self._state_spec = ui.StateSpec.from_metadata(graph.metadata)
+            self._make_state = self._compile_paged(graph, option) or self._compile_stateful(graph, option)
+        if self._make_state is None:
             _ = self._requests  # Reading the property compiles the plain model.
             self._compile_plain_model = None  # This lets go of the uncompiled model.
 
@@ -83,7 +91,28 @@ class OpenVinoBackend(ui.Backend):
         self._outputs = graph.outputs
         return partial(read_graph, graph, self._mapped_weights)
 
-    def _compile_decoder(self, decoder: FusableDecoder, option: ui.RuntimeOption) -> None:
+    def _compile_paged(self, graph: ui.Graph, option: ui.RuntimeOption) -> Callable[[int], ui.State] | None:
+        """Compile a decoder with PagedAttention, and return what makes its states. None if that cannot be done."""
+        decoder = find_paged_decoder(graph) if option.settings("openvino", OpenVinoSettings).paged_attention else None
+        if decoder is None:
+            return None
+
+        def read_paged() -> Any:
+            return make_paged(read_graph(decoder.graph, self._mapped_weights), decoder)
+
+        try:
+            compiled_model = compile_model(read_paged, option, only_logits=len(decoder.graph.outputs) == 1)
+        except Exception as error:  # The operator is no part of the engine's stable API, and some CPUs lack it.
+            logger.warning("openvino keeps the KV cache in variables, since its PagedAttention has failed: %s", error)
+            return None
+        return partial(PagedState, compiled_model, decoder, integer_checks=self._integer_checks)
+
+    def _compile_stateful(self, graph: ui.Graph, option: ui.RuntimeOption) -> Callable[[int], ui.State] | None:
+        """Compile a decoder with its KV cache in variables, and return what makes its states. None for other graphs."""
+        decoder = find_fusable_decoder(graph)
+        if decoder is None:
+            return None
+
         def read_stateful() -> Any:
             return make_stateful(read_graph(decoder.graph, self._mapped_weights), decoder.spec)
 
@@ -92,8 +121,9 @@ class OpenVinoBackend(ui.Backend):
 
         outputs_beside_the_cache = len(self._outputs) - len(decoder.spec.tensors)
         compile_decoder = partial(compile_model, option=option, only_logits=outputs_beside_the_cache == 1)
-        self._stateful_model = compile_decoder(read_stateful)
-        self._chunk_reader = ChunkReader(partial(compile_decoder, read_stateless), decoder)
+        compiled_model = compile_decoder(read_stateful)
+        chunk_reader = ChunkReader(partial(compile_decoder, read_stateless), decoder)
+        return partial(VariableState, compiled_model, chunk_reader, decoder, integer_checks=self._integer_checks)
 
     def _compile_for_npu(self, model: Any, option: ui.RuntimeOption) -> RequestPool | RowByRow:
         """Compile the model with bounded shapes, and for a single row where a task's batch can be split."""
@@ -125,13 +155,12 @@ class OpenVinoBackend(ui.Backend):
         self._requests.run_into(inputs, outputs)
 
     def new_state(self, spec: ui.StateSpec, slots: int) -> ui.State:
-        """Return a KV cache inside the engine if the model was compiled for this spec, and else the default state."""
-        if self._decoder is None or spec != self._decoder.spec:
+        """Return an in-place KV cache if the model was compiled for this spec, and else the default state."""
+        if self._make_state is None or spec != self._state_spec:
             return super().new_state(spec, slots)
-        return VariableState(self._stateful_model, self._chunk_reader, self._decoder, slots, self._integer_checks)
+        return self._make_state(slots)
 
     def close(self) -> None:
         """Free the compiled models, and only then the weights that they point into."""
-        compiled = ("_requests", "_stateful_model", "_chunk_reader", "_compile_plain_model")
-        for name in (*compiled, "_decoder", "_mapped_weights"):
+        for name in ("_requests", "_make_state", "_compile_plain_model", "_mapped_weights"):
             self.__dict__.pop(name, None)  # After a failed `init`, some of them do not exist.

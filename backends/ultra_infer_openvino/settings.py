@@ -17,3 +17,6 @@ class OpenVinoSettings(pydantic.BaseModel):
     @classmethod
     def _to_upper_case(cls, value: object) -> str:
         return str(value).upper()
+
+    paged_attention: bool = True
+    """Whether a decoder on the CPU keeps its KV cache in pages. If not, it is kept in the engine's variables."""
