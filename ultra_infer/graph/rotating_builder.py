@@ -40,6 +40,8 @@ class WaitingProjection:
     read: Callable[[], Array]
     store: Callable[[GraphBuilder, Array], StoredMatrix]
     """This rounds the rotated weights."""
+    rotation: type[GroupRotation]
+    """How its input is rotated if that has to be done in the graph."""
 
 
 class RotatingBuilder(GraphBuilder):
@@ -129,7 +131,7 @@ class _RotatedWriter:
         """The tensors that have been written in the stream's rotation."""
         self._widths_of_unwritten: dict[str, int] = {}
         """Those of them that have been written only so."""
-        self._rotated_in_groups: dict[str, str] = {}
+        self._rotated_inputs: dict[tuple[str, type], str] = {}
         self._results_of_attention: set[str] = set()
 
     def write(self, node: onnx.NodeProto) -> None:
@@ -192,8 +194,9 @@ class _RotatedWriter:
         elif x in self._results_of_attention:
             pass  # These are averages, with so few outliers that rotating them does not lower the error.
         elif can_rotate(inputs) and x in self._ranks:
-            matrix = GroupRotation(inputs).rotate(matrix)
-            x = self._rotate_in_groups(x, inputs)
+            rotation = projection.rotation(inputs)
+            matrix = rotation.rotate(matrix)
+            x = self._rotate_input(x, rotation)
         else:
             self.restore(x)
             store = _in_blocks
@@ -206,12 +209,14 @@ class _RotatedWriter:
         else:
             self._name_last_output(output)
 
-    def _rotate_in_groups(self, name: str, width: int) -> str:
-        if name not in self._rotated_in_groups:
+    def _rotate_input(self, name: str, rotation: GroupRotation) -> str:
+        """Write a rotation into the graph, once for all projections that read the tensor."""
+        key = (name, type(rotation))
+        if key not in self._rotated_inputs:
             self.restore(name)
             with self._g.scope(f"{name}/rotating"):
-                self._rotated_in_groups[name] = GroupRotation(width).write(self._g, name, self._ranks[name])
-        return self._rotated_in_groups[name]
+                self._rotated_inputs[key] = rotation.write(self._g, name, self._ranks[name])
+        return self._rotated_inputs[key]
 
     def _mark_last_output_as_rotated(self, name: str, width: int) -> None:
         self._rotated[name] = name + ROTATED_SUFFIX

@@ -65,33 +65,27 @@ class GroupRotation:
 
 
 class FullRotation(GroupRotation):
-    """Also mixes the groups with each other, after which a vector's features are close to normally distributed."""
+    """Also mixes the groups with each other, after which a vector's features are close to normally distributed.
+
+    A language model needs that for the few tokens in which one feature is thousands of times as large as the rest.
+    """
 
     def __init__(self, width: int) -> None:
         super().__init__(width)
-        self._signs = _signs(width)
-        self._across_groups = _hartley(self._groups)
+        self._across_groups = _hartley(self._groups) * _signs(self._groups)
 
     def write(self, g: GraphBuilder, x: str, rank: int = 3) -> str:
-        groups = self._write_groups(g, g.op("Mul", x, np.float32(self._signs)), rank)
-        mixed = g.op("MatMul", groups, np.float32(self._within_groups))
-        return self._write_vectors(g, self._write_across_groups(g, mixed, rank), rank)
+        mixed = g.op("MatMul", self._write_groups(g, x, rank), np.float32(self._within_groups))
+        return self._write_vectors(g, g.op("MatMul", np.float32(self._across_groups), mixed), rank)
 
     def write_inverse(self, g: GraphBuilder, x: str, rank: int = 3) -> str:
-        groups = self._write_across_groups(g, self._write_groups(g, x, rank), rank)
-        unmixed = g.op("MatMul", groups, np.float32(self._within_groups.T))
-        return g.op("Mul", self._write_vectors(g, unmixed, rank), np.float32(self._signs))
+        groups = g.op("MatMul", np.float32(self._across_groups.T), self._write_groups(g, x, rank))
+        return self._write_vectors(g, g.op("MatMul", groups, np.float32(self._within_groups.T)), rank)
 
     def _rotate_chunk(self, rows: Array) -> Array:
-        groups = super()._rotate_chunk(rows * self._signs).reshape(-1, self._groups, self._group)
+        groups = super()._rotate_chunk(rows).reshape(-1, self._groups, self._group)
         mixed: Array = self._across_groups @ groups
         return mixed
-
-    def _write_across_groups(self, g: GraphBuilder, groups: str, rank: int) -> str:
-        """Multiply along the axis of the groups. That is moved to the end, as engines want weights on the right."""
-        swap = [*range(rank - 1), rank, rank - 1]
-        mixed = g.op("MatMul", g.op("Transpose", groups, perm=swap), np.float32(self._across_groups))
-        return g.op("Transpose", mixed, perm=swap)
 
 
 def _hadamard(size: int) -> Array:
@@ -103,7 +97,7 @@ def _hadamard(size: int) -> Array:
 
 
 def _hartley(size: int) -> Array:
-    """Return the matrix of the Hartley transform. It exists for every size, and is its own inverse."""
+    """Return the matrix of the Hartley transform. It is orthonormal, and exists for every size."""
     angles = 2 * np.pi * np.outer(np.arange(size), np.arange(size)) / size
     matrix: Array = np.round(np.cos(angles) + np.sin(angles), 12) / math.sqrt(size)
     return matrix

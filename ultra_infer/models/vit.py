@@ -99,9 +99,12 @@ class Attention:
         self.value = nn.Linear(self.scope / "value", size, size, bias=bias)
         self.output = nn.Linear(scope / "output.dense", size, size)
 
-    def __call__(self, x: str) -> str:
+    def __call__(self, x: str, queried: str | None = None) -> str:
+        """Return the result for each token of `x`, or only for those of `queried`."""
+        query = self.query(queried or x)
+        tokens = None if queried else self.tokens
         attended = nn.attend(
-            self.scope, self.query(x), self.key(x), self.value(x), size=self.size, heads=self.heads, tokens=self.tokens
+            self.scope, query, self.key(x), self.value(x), size=self.size, heads=self.heads, tokens=tokens
         )
         return self.output(attended)
 
@@ -137,6 +140,15 @@ class Block:
 
     def __call__(self, x: str) -> str:
         x = self.scope.op("Add", self.attention(self.layernorm_before(x)), x)
+        return self._feed_forward(x)
+
+    def class_token(self, x: str) -> str:
+        """Return the result for the first token alone, as [batch, 1, size]. That spares most of the block's work."""
+        normalised = self.layernorm_before(x)
+        attended = self.attention(normalised, queried=self.scope.op("Gather", normalised, [0], axis=1))
+        return self._feed_forward(self.scope.op("Add", attended, self.scope.op("Gather", x, [0], axis=1)))
+
+    def _feed_forward(self, x: str) -> str:
         return self.scope.op("Add", self.mlp(self.layernorm_after(x)), x)
 
 
@@ -145,14 +157,18 @@ class Model:
 
     def __init__(self, scope: nn.NameScope, config: Config) -> None:
         self.graph = scope.graph
+        self.is_quantised = scope.precision == "int8"
         self.embeddings = Embeddings(scope / "embeddings", config)
         self.blocks = [Block(scope / "encoder.layer" / index, config) for index in range(config.num_hidden_layers)]
         self.layernorm = nn.LayerNorm(scope / "layernorm", config.hidden_size, config.layer_norm_eps)
 
     def __call__(self, pixels: str) -> str:
         x = self.embeddings(pixels)
-        for block in self.blocks:
+        *blocks, last_block = self.blocks
+        for block in blocks:
             x = block(x)
+        # Batch jobs know a model by its bytes, so the fp32 graph stays as it is.
+        x = last_block.class_token(x) if self.is_quantised else last_block(x)
         class_token = self.graph.op("Gather", x, 0, axis=1)
         return self.layernorm(class_token)
 

@@ -13,7 +13,7 @@ from ultra_infer.graph.builder import GraphBuilder
 from ultra_infer.graph.channel_quantisation import ChannelMatrix
 from ultra_infer.graph.quantising import Matrix
 from ultra_infer.graph.rotating_builder import RotatingBuilder, WaitingProjection
-from ultra_infer.graph.rotation import GroupRotation, can_rotate
+from ultra_infer.graph.rotation import FullRotation, GroupRotation, can_rotate
 from ultra_infer.graph.row_quantisation import RowMatrix
 from ultra_infer.ir.tensor import Array
 from ultra_infer.nn.name_scope import NameScope
@@ -82,7 +82,7 @@ class _RotatedTable:
 
     def __init__(self, graph: GraphBuilder, values: Array) -> None:
         self._graph = graph
-        self._rotation = GroupRotation(values.shape[1])
+        self._rotation = FullRotation(values.shape[1])
         self._rows = RowMatrix(graph, self._rotation.rotate(values))
 
     def look_up(self, ids: str) -> str:
@@ -183,8 +183,11 @@ def _project(scope: NameScope, parts: list[tuple[NameScope, int]], x: str, layer
 
     if isinstance(scope.graph, RotatingBuilder):
         shape = (sum(width for _, width in parts), layer.in_features)
-        store = ChannelMatrix if scope.scales_by_channel else RowMatrix
-        x = scope.graph.project(x, WaitingProjection(scope.name, shape, read, store))
+        if scope.scales_by_channel:
+            projection = WaitingProjection(scope.name, shape, read, ChannelMatrix, GroupRotation)
+        else:
+            projection = WaitingProjection(scope.name, shape, read, RowMatrix, FullRotation)
+        x = scope.graph.project(x, projection)
     else:
         with scope.naming():
             if scope.scales_by_channel and storage in QUANTISED_PRECISIONS:
