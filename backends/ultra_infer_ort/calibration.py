@@ -12,11 +12,15 @@ from numpy.typing import NDArray
 import ultra_infer as ui
 from ultra_infer.graph import lacks_vnni
 from ultra_infer_ort import engine
+from ultra_infer_ort.bias_correction import correct_biases
 
 _PER_CHANNEL_OPSET = 13
 """The first operator set in which Q/DQ nodes take a scale for each channel."""
 _PER_CHANNEL_IR_VERSION = 7
 """The IR version that came with that operator set."""
+
+_LARGEST_OF_7_BITS, _LARGEST_OF_8_BITS = 64, 127
+"""The largest level that the tool gives a weight."""
 
 _OPERATORS_WITH_WEIGHTS = ("Conv", "Gemm", "MatMul")
 _OPERATORS_BETWEEN_CONVOLUTIONS = ("Add", "Relu", "Clip", "MaxPool", "AveragePool", "GlobalAveragePool", "Concat")
@@ -44,6 +48,8 @@ def quantise_to_int8(
     from onnxruntime import quantization
 
     model = _model_for_quantiser(graph)
+    has_seven_bits = lacks_vnni()  # Without VNNI, the fast kernels are exact only for weights of 7 bits.
+    correct_biases(model, samples, spared, _LARGEST_OF_7_BITS if has_seven_bits else _LARGEST_OF_8_BITS)
     with _advice_unprinted():
         quantization.quantize_static(
             model,
@@ -52,7 +58,7 @@ def quantise_to_int8(
             op_types_to_quantize=_operators_to_quantise(graph),
             nodes_to_exclude=[node.name for node in model.graph.node if node.output[0] in spared],
             per_channel=True,
-            reduce_range=lacks_vnni(),  # Without VNNI, the fast kernels are exact only for weights of 7 bits.
+            reduce_range=has_seven_bits,
             activation_type=quantization.QuantType.QUInt8,
             extra_options={
                 "MatMulConstBOnly": True,

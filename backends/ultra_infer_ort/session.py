@@ -32,9 +32,6 @@ def open_session(
     if not provider.is_default:
         graph = with_node_names(graph)
         session_options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
-    elif ui.StateSpec.from_metadata(graph.metadata):
-        # In the arena, a decoder's packed weights could not take the memory that their originals leave.
-        session_options.add_session_config_entry("session.use_device_allocator_for_initializers", "1")
     if passes := disabled_passes(graph):
         session_options.add_session_config_entry("optimization.disable_specified_optimizers", ";".join(passes))
     if graph.path is None and graph.folder is not None:

@@ -1,3 +1,4 @@
+import itertools
 import os
 import sys
 
@@ -121,15 +122,19 @@ def decoder_that_can_fail(tiny, tmp_path_factory):
     return path
 
 
+@pytest.mark.parametrize(("paged", "state_class"), [(True, "PagedState"), (False, "VariableState")])
 @pytest.mark.parametrize("threads", [1, 2])
-def test_a_failed_step_of_a_decoder_raises_and_leaves_its_kv_cache_as_it_was(decoder_that_can_fail, threads):
+def test_a_failed_step_of_a_decoder_raises_and_leaves_its_kv_cache_as_it_was(
+    decoder_that_can_fail, threads, paged, state_class
+):
     def step(state, tokens, index=0):
         inputs = {"input_ids": [tokens], "first_logit": [len(tokens) - 1], "indices": [[[index]]]}
         return state.step(inputs, [0], ["logits"])[0]
 
-    with support.runtime(decoder_that_can_fail, "openvino", threads=threads) as runtime:
+    settings = {"openvino": {"paged_attention": paged}}
+    with support.runtime(decoder_that_can_fail, "openvino", threads=threads, backend_options=settings) as runtime:
         state, undisturbed = runtime.new_state(), runtime.new_state()
-        assert state.first_step, "the decoder was not fused"
+        assert type(state._state).__name__ == state_class
         step(state, [5, 6, 7])
         with pytest.raises(ui.InferenceError):
             step(state, [8], index=10**6)
@@ -235,3 +240,43 @@ def test_a_tensor_of_five_axes_is_tiled_by_repeats_that_are_not_stored():
     }"""
     x, repeats = np.arange(324, dtype=np.float32).reshape(6, 6, 3, 3), [3, 1, 1, 1, 3]
     np.testing.assert_array_equal(run(text, x=x, r=repeats), np.tile([x, x], repeats))
+
+
+@pytest.mark.parametrize("paged", [True, False])
+def test_slots_that_grow_shrink_and_are_copied_give_the_logits_of_onnx_runtime(decoder_that_can_fail, paged):
+    random = np.random.default_rng(0)
+    settings = {"openvino": {"paged_attention": paged}}
+    with (
+        support.runtime(decoder_that_can_fail, "openvino", backend_options=settings) as ours,
+        support.runtime(decoder_that_can_fail, "ort") as theirs,
+    ):
+        states = [runtime.new_state(slots=6) for runtime in (ours, theirs)]
+
+        def step(slots, count):
+            inputs = {
+                "input_ids": random.integers(0, 4000, (len(slots), count)),
+                "first_logit": np.full(len(slots), count - 1),
+                "indices": np.zeros((len(slots), 1, 1), np.int64),
+            }
+            got, expected = (state.step(inputs, slots, ["logits"])[0] for state in states)
+            np.testing.assert_allclose(got, expected, rtol=0, atol=5e-3)
+
+        for _ in range(2):  # Each round takes more pages than a new pool has, and then frees them all.
+            for slot in range(5):
+                step([slot], 200)
+                step([slot], 250 + slot)
+            step([3, 0, 4], 1)
+            for state in states:
+                state.truncate(3, 65)
+                state.copy(0, 5, 97)
+            step([5, 3, 1], 1)
+            step([3, 0], 40)
+            for state, slot in itertools.product(states, range(6)):
+                state.truncate(slot, 0)
+
+
+def test_a_decoder_keeps_its_kv_cache_in_variables_if_paged_attention_fails(decoder_that_can_fail, monkeypatch, caplog):
+    monkeypatch.delattr("openvino._offline_transformations.paged_attention_transformation")
+    with support.runtime(decoder_that_can_fail, "openvino") as runtime:
+        assert type(runtime.new_state()._state).__name__ == "VariableState"
+    assert "keeps the KV cache in variables" in caplog.text

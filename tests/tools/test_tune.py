@@ -1,6 +1,8 @@
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -11,6 +13,7 @@ from PIL import Image
 import support
 import ultra_infer as ui
 from support.servers import deployment
+from ultra_infer.contract.registry import backend_class
 from ultra_infer.deploy.description import describe
 from ultra_infer.deploy.resolving import resolve
 from ultra_infer.graph import GraphBuilder
@@ -21,7 +24,11 @@ from ultra_infer.tasks.generate.tuning import ScoredAnswer
 from ultra_infer.tasks.registry import find_task
 from ultra_infer.tools.tune.candidates import Configuration, GraphConfig
 from ultra_infer.tools.tune.comparison import Comparison
+from ultra_infer.tools.tune.confidence import confidence_in
+from ultra_infer.tools.tune.process import Profile
 from ultra_infer.tools.tune.rendering import relative_to, render
+from ultra_infer.tools.tune.search import Search
+from ultra_infer.tools.tune.space import FixedSettings, SearchSpace
 from ultra_infer.tools.tune.tuning import tune
 
 STEPS = [{"resize": {"size": [16, 16]}}, {"normalize": {}}]
@@ -174,3 +181,98 @@ def test_each_gate_counts_in_its_tasks_terms(task, got, expected, tally):
 @pytest.mark.parametrize(("changed", "count", "error"), [(0, 10, 0), (1, 80, 0.025), (4, 200, 0.03), (16, 1000, 0.02)])
 def test_changed_labels_count_with_their_standard_error(changed, count, error):
     assert metric("classify").error([(1, 1)] * changed + [(0, 1)] * (count - changed)) == pytest.approx(error)
+
+
+@pytest.mark.parametrize(("changed", "poisson_bound"), [(0, 2.996), (1, 4.744), (5, 10.513)])
+def test_the_bound_on_rare_errors_is_that_of_the_poisson_tables(changed, poisson_bound):
+    metric = find_task("classify", Path()).cls.tuning.metric
+    confidence = confidence_in(metric, [(1.0, 1)] * changed + [(0.0, 1)] * (200 - changed) + [(0.0, 0)] * 50)
+    assert confidence.error_bound == pytest.approx(poisson_bound / 200, rel=0.01)
+    assert ("200 pictures that score above 0.5 are too few" in confidence.statement) == (changed > 0)
+
+
+def test_the_bound_on_a_mean_counts_inputs_and_not_their_units():
+    metric = find_task("detect", Path()).cls.tuning.metric
+    errors = np.random.default_rng(0).uniform(0, 0.04, 30)
+    expected = errors.mean() + 1.645 * errors.std(ddof=1) / np.sqrt(30)
+    assert confidence_in(metric, [(100 * error, 100) for error in errors]).error_bound == pytest.approx(expected)
+    assert confidence_in(metric, [(0.5, 100)]).error_bound is None
+
+
+def test_a_gate_on_the_worst_input_says_how_many_inputs_may_be_worse():
+    metric = find_task("tensor", Path()).cls.tuning.metric
+    assert "at most 5% of inputs like these" in confidence_in(metric, [(0.001, 1)] * 59).statement
+
+
+def test_no_copy_of_a_calibrating_input_judges(colours, tmp_path):
+    file, photos = colours
+    for index in range(20):
+        shutil.copyfile(photos / "00.png", photos / f"copy-{index}.png")
+    flags = ["--precision", "int8", "--backend", "ort", "--seconds", 60, "--json"]
+    found = json.loads(support.cli("tune", file, photos, "--output", tmp_path / "tuned.yaml", *flags).stdout)
+    assert found["calibrated_on"] == 8
+    assert 3 <= found["judged_on"] <= 11
+    assert found["confidence"]["error_bound"] > 0.02
+
+
+class ScriptedComparison(Comparison):
+    """Each candidate takes ten seconds of a scripted clock, and loses."""
+
+    def __init__(self, deployment, shares, seconds, clock):
+        super().__init__(deployment, deployment.task.cls.tuning.metric, False, Path(), seconds)
+        self.clock = clock
+        self.profile = Profile(shares, {}, 1, False)
+        self.best = Configuration({role: GraphConfig("ort", "fp32", 1) for role in shares})
+        self._tried = [self.best]
+        self.winner = 0
+        self.units = 100
+
+    def start_process(self, candidate):
+        self.clock[0] += 10
+        raise ui.UnsupportedError("scripted")
+
+
+def test_each_graph_gets_its_share_of_the_time_before_the_slowest_gets_the_rest(tmp_path, monkeypatch):
+    clock = [0.0]
+    monkeypatch.setattr("ultra_infer.tools.tune.comparison.time", SimpleNamespace(monotonic=lambda: clock[0]))
+    for name, tensors in (("first", "xy"), ("second", "yz"), ("third", "zw")):
+        text = "g (float[1] {0}) => (float[1] {1}) {{ {1} = Relu({0}) }}".format(*tensors)
+        support.save(text, tmp_path / f"{name}.onnx")
+    shares = {"first": 0.39, "second": 0.6, "third": 0.01}
+    file = tmp_path / "chain.yaml"
+    file.write_text(json.dumps({"graphs": {role: {"model": f"{role}.onnx"} for role in shares}}))
+    chain = resolve(describe(file, {}))
+    space = SearchSpace(chain, FixedSettings(threads=1))
+    backends = [
+        replace(backend, support=replace(backend.support, precisions=("fp32", "fp16", "bf16")))
+        for backend in space.backends("first")
+    ]
+    monkeypatch.setattr(space, "backends", lambda role: backends)
+    comparison = ScriptedComparison(chain, shares, 45, clock)
+    Search(space, comparison, [], tmp_path).run([], throughput=False)
+
+    changed = [
+        next(role for role in shares if f"{role}: ort fp32" not in row.candidate)
+        for row in comparison.verdicts
+        if row.verdict == "scripted"
+    ]
+    assert changed == ["second", "second", "second", "first", "second"]
+
+
+@pytest.mark.parametrize("groups", [1, 4])
+def test_calibrating_leaves_no_shift_in_a_convolutions_channels(groups, tmp_path):
+    random = np.random.default_rng(0)
+    g = GraphBuilder()
+    filters = random.standard_normal((16, 64 // groups, 3, 3), np.float32)
+    filters[:, 0, 0, 0] = 40  # This makes the steps coarse.
+    x = g.input("x", np.float32, [1, 64, 12, 12])
+    y = g.op("Conv", x, g.weight("filters", filters), g.weight("bias", np.zeros(16, np.float32)), group=groups)
+    g.output(y, "y", np.float32, [1, 16, 10, 10])
+    source = support.save(g.model(), tmp_path / "float.onnx")
+    samples = [{"x": random.uniform(0, 1, (1, 64, 12, 12)).astype(np.float32)} for _ in range(16)]
+    assert backend_class("ort").quantise(ui.Graph.load(source), samples, set(), tmp_path / "int8.onnx")
+
+    with support.runtime(source, "ort") as exact, support.runtime(tmp_path / "int8.onnx", "ort") as rounded:
+        errors = np.concatenate([rounded.infer(sample)[0] - exact.infer(sample)[0] for sample in samples])
+    shifts = errors.mean(axis=(0, 2, 3))
+    assert np.abs(shifts).mean() < 0.2 * (errors - shifts[:, None, None]).std()

@@ -103,6 +103,11 @@ def _print_report(report: "TuningReport") -> None:
     if report.calibrated_on:
         error_line += f"; {report.calibrated_on} others were set aside to calibrate"
     say(f"{error_line}.")
+    if report.confidence:
+        say(report.confidence.statement)
+    if len(report.time_shares) > 1:
+        shares = ", ".join(f"{role} {share:.0%}" for role, share in report.time_shares.items())
+        say(f"The reference spent its time in {shares}.")
 
 
 def _figures(verdict: "Verdict") -> list[str]:

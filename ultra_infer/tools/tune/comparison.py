@@ -3,9 +3,9 @@
 import itertools
 import statistics
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures.process import BrokenProcessPool
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -29,6 +29,8 @@ CANDIDATE_FAILURES = (UltraInferError, BrokenProcessPool, MemoryError)
 OUT_OF_TIME = "out of time"
 
 _CLEAR_SPEEDUP = 1.15
+_ITEMS_FOR_A_LOSER = 16
+"""A candidate that is too slow to win gets its error from only this many inputs."""
 _MIN_ROUNDS = 3
 _MAX_ROUNDS = 7
 _ROUND_SECONDS = 0.6
@@ -52,6 +54,16 @@ class Verdict:
     warnings: list[str] = field(default_factory=list)
 
 
+@dataclass
+class Allowance:
+    """The time that a part of the search may take for now."""
+
+    deadline: float
+    candidates: int = 0
+    """How many it has judged."""
+    was_too_short: bool = False
+
+
 class Comparison:
     """Starts with the reference, whose answers are right by definition. Two candidates are loaded at a time."""
 
@@ -64,6 +76,8 @@ class Comparison:
         """The inputs that candidates are judged on."""
         self.speedup = 1.0
         """That of the best candidate so far."""
+        self.best_tallies: list[Tally] = []
+        """Its error on each of `items`."""
 
         self._deployment = deployment
         self._tuning = deployment.task.cls.tuning
@@ -71,6 +85,7 @@ class Comparison:
         self._scratch = scratch
         self._budget_seconds = seconds
         self._deadline = time.monotonic() + seconds
+        self._allowance: Allowance | None = None
         self._seconds_per_candidate = 0.0
         self._best_process: CandidateProcess | None = None
         self._tried: list[Configuration] = []
@@ -99,8 +114,10 @@ class Comparison:
         self._collect_answers(process, items[: self._tuning.max_items])
         seconds_per_item = (time.monotonic() - start) / len(self.items)
         self._items_in_a_round = min(max(int(_ROUND_SECONDS / seconds_per_item), 1), len(self.items))
-        self.units = sum(self._compare(answer, answer)[1] for answer in self._reference_answers)
-        self.profile = process.call(LoadedCandidate.profile, self.items[: max(self._items_in_a_round, 2)])
+        self.best_tallies = [self._compare(answer, answer) for answer in self._reference_answers]
+        self.units = sum(units for _, units in self.best_tallies)
+        profiled = slice(max(self._items_in_a_round, 2))
+        self.profile = process.call(LoadedCandidate.profile, self.items[profiled], self._hints[profiled])
 
         count = self._items_to_time(reference)
         times = [self._time(process, count) for _ in range(_MIN_ROUNDS)]
@@ -114,6 +131,23 @@ class Comparison:
         """Whether to begin another candidate. Until there is a winner, the search goes on regardless."""
         return self.winner is None or time.monotonic() + self._seconds_per_candidate / 2 < self._deadline
 
+    @contextmanager
+    def allowing(self, share: float) -> Iterator[Allowance]:
+        """Give the block this share of the time that is left, and at least one candidate."""
+        now = time.monotonic()
+        self._allowance = Allowance(now + share * max(self._deadline - now, 0))
+        try:
+            yield self._allowance
+        finally:
+            self._allowance = None
+
+    def must_wait(self) -> bool:
+        """Return whether the next candidate is put off, because its part of the search has had its time."""
+        allowance = self._allowance
+        if allowance and allowance.candidates and self.winner is not None and time.monotonic() > allowance.deadline:
+            allowance.was_too_short = True
+        return allowance is not None and allowance.was_too_short
+
     def skip(self, candidate: object, reason: object) -> None:
         """Record why a candidate was not measured."""
         one_line = " ".join(str(reason).split())
@@ -121,7 +155,7 @@ class Comparison:
 
     def try_candidate(self, candidate: Configuration) -> bool:
         """Judge a candidate, and return whether it is the new best."""
-        if candidate in self._tried:
+        if candidate in self._tried or self.must_wait():
             return False
         self._tried.append(candidate)
         if not self.has_time:
@@ -131,6 +165,8 @@ class Comparison:
             self.skip(candidate, f"there are no {self.metric.unit} to judge it by")
             return False
 
+        if self._allowance:
+            self._allowance.candidates += 1
         start = time.monotonic()
         with progress(f"Trying {candidate}"), ExitStack() as stack:
             try:
@@ -178,16 +214,20 @@ class Comparison:
 
     def _judge(self, candidate: Configuration, process: CandidateProcess) -> tuple[Verdict, bool]:
         """Return a candidate's row, and whether it beats the best so far."""
-        tallies = []
-        for item, hint, expected in zip(self.items, self._hints, self._reference_answers, strict=True):
-            tallies.append(self._compare(process.call(LoadedCandidate.answer, item, hint), expected))
-        error = self.metric.error(tallies)
-        passes = error <= self.metric.limit
-
-        times, ratios = self._time_beside_best(process, self._items_to_time(candidate), could_win=passes)
+        tallies: list[Tally] = []
+        self._add_tallies(process, tallies, _ITEMS_FOR_A_LOSER)
+        count = self._items_to_time(candidate)
+        times, ratios = self._time_beside_best(process, count, could_win=not self._cannot_pass(tallies))
         low_ratio, ratio, _ = statistics.quantiles(ratios, n=4, method="inclusive")
-        is_faster = ratio > MIN_SPEEDUP and low_ratio > 1
-        has_won = passes and (is_faster or self.winner is None)
+        is_fast_enough = (ratio > MIN_SPEEDUP and low_ratio > 1) or self.winner is None
+        if is_fast_enough:
+            self._add_tallies(process, tallies, len(self.items))
+
+        error = self.metric.error(tallies)
+        passes = error <= self.metric.limit if len(tallies) == len(self.items) else not self._cannot_pass(tallies)
+        has_won = passes and is_fast_enough
+        if has_won:
+            self.best_tallies = tallies
 
         if has_won:
             outcome = "chosen"
@@ -199,6 +239,19 @@ class Comparison:
             outcome = "not clearly faster"
         verdict = Verdict(str(candidate), outcome, speedup=self.speedup * ratio, error=error)
         return _with_measurements(verdict, process, times), has_won
+
+    def _add_tallies(self, process: CandidateProcess, tallies: list[Tally], count: int) -> None:
+        """Judge further inputs until `count` have a tally. After the first few, stop once the gate is out of reach."""
+        for index in range(len(tallies), min(count, len(self.items))):
+            if index >= _ITEMS_FOR_A_LOSER and self._cannot_pass(tallies):
+                return
+            answer = process.call(LoadedCandidate.answer, self.items[index], self._hints[index])
+            tallies.append(self._compare(answer, self._reference_answers[index]))
+
+    def _cannot_pass(self, tallies: Sequence[Tally]) -> bool:
+        """Return whether the error would be too large even with no error on the inputs that are left."""
+        flawless = [(0.0, units) for _, units in self.best_tallies[len(tallies) :]]
+        return self.metric.error([*tallies, *flawless]) > self.metric.limit
 
     def _compare(self, got: Any, expected: Any) -> Tally:
         with failing_the_item("comparing two answers"):

@@ -67,7 +67,7 @@ class LoadedCandidate:
         wait_until_idle()  # An engine's threads spin for a while, and would slow the other candidate.
         return seconds / passes / len(items)
 
-    def profile(self, items: Sequence[Any]) -> Profile:
+    def profile(self, items: Sequence[Any], hints: Sequence[Any]) -> Profile:
         """Run the items, and note where the time goes and which shapes each graph gets."""
         seconds: dict[str, float] = defaultdict(float)
         shapes: dict[str, list[dict[str, tuple[int, ...]]]] = defaultdict(list)
@@ -81,9 +81,9 @@ class LoadedCandidate:
             last_event = time.perf_counter()
 
         with self._task.observing(note_run):
-            for item in items:
+            for item, hint in zip(items, hints, strict=True):
                 last_event = time.perf_counter()
-                self.answer(item, None)
+                self._tuning.run(self._task, [item], [hint], False)
         total = time.perf_counter() - start
 
         return Profile(

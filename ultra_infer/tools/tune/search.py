@@ -1,9 +1,10 @@
 """The search: one setting at a time, with the likeliest gains first. Each step starts from the best so far."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from ultra_infer.base.machine import usable_cores
 from ultra_infer.base.progress import progress
 from ultra_infer.tasks.tuning import Switch
 from ultra_infer.tools.tune.candidates import Configuration
-from ultra_infer.tools.tune.comparison import CANDIDATE_FAILURES, MIN_SPEEDUP, OUT_OF_TIME, Comparison
+from ultra_infer.tools.tune.comparison import CANDIDATE_FAILURES, MIN_SPEEDUP, OUT_OF_TIME, Comparison, Verdict
 from ultra_infer.tools.tune.process import LoadedCandidate
 from ultra_infer.tools.tune.space import SearchSpace
 
@@ -21,6 +22,8 @@ _FLOAT_SHARES = (0, 0.1, 0.25, 0.5)
 """How many of an int8 graph's first layers stay in floats, from the fastest to the most exact."""
 _BATCH_SIZES = (1, 2, 4, 8, 16, 32)
 _MISSES_IN_A_ROW = 2
+_TIME_FOR_A_STEP = 0.8
+"""The share of the time that is left which the graphs may spend on one step. The later steps need some too."""
 _NARROW_FLOATS = ("bf16", "fp16")
 _WEIGHT_PRECISIONS = ("int8", "int4")
 
@@ -37,10 +40,17 @@ class Search:
         self._reference = comparison.best
         self._calibration_items = calibration_items
         self._scratch = scratch
+        self._int8_verdicts: dict[tuple[object, ...], Verdict] = {}
+        """With these, a step that was cut short goes on where it was."""
 
-        # A decoder steps through its State, where the profile cannot see it. It is taken to be the main cost.
+        # A decoder steps through its State, where the profile cannot see it. It has the time that is left over.
         measured = comparison.profile.time_shares
-        shares = {role: measured.get(role, 1.0 if space.is_decoder(role) else 0.0) for role in space.options}
+        decoders = [role for role in space.options if space.is_decoder(role) and role not in measured]
+        left_over = max(1 - sum(measured.values()), 0)
+        shares = {role: measured.get(role, 0.0) for role in space.options}
+        shares |= {role: left_over / len(decoders) for role in decoders}
+        self.time_shares = shares
+        """Each graph's share of the reference's time, by role."""
         self._roles = sorted(shares, key=shares.__getitem__, reverse=True)
         self._slow_roles = [role for role in self._roles if shares[role] > MIN_SPEEDUP - 1 or len(shares) == 1]
 
@@ -52,19 +62,32 @@ class Search:
             if role not in self._slow_roles:
                 self._comparison.skip(f"{role}: others", "this graph takes too little of the time")
 
-        for role in self._slow_roles:
-            self._try_backends_and_precisions(role)
+        cut_short = self._share_the_time(self._try_backends_and_precisions)
         self._try_switches([switch for switch in switches if switch.lossy])
         batching = self._space.tuning.batch_size
         if batching == "inner" or (batching == "items" and throughput):
             self._try_batch_sizes()
-        for role in self._slow_roles:
-            self._try_int8(role)
+        cut_short += self._share_the_time(self._try_int8)
+        for go_on in cut_short:
+            go_on()
         self._try_switches([switch for switch in switches if not switch.lossy])
         for role in self._slow_roles:
             self._try_static_shapes(role, throughput)
         for role in self._slow_roles:
             self._try_fewer_threads(role)
+
+    def _share_the_time(self, step: Callable[[str], None]) -> list[Callable[[], None]]:
+        """Take a step for each graph, in a part of the time that matches its share. Return what is left undone."""
+        if len(self._slow_roles) == 1:
+            step(self._slow_roles[0])
+            return []
+        cut_short: list[Callable[[], None]] = []
+        for role in self._slow_roles:
+            with self._comparison.allowing(self.time_shares[role] * _TIME_FOR_A_STEP) as allowance:
+                step(role)
+            if allowance.was_too_short:
+                cut_short.append(partial(step, role))
+        return cut_short
 
     def _try(self, role: str, **changes: Any) -> bool:
         """Try the best configuration so far with one graph changed. Return whether that is the new best."""
@@ -140,13 +163,18 @@ class Search:
 
         comparison = self._comparison
         for float_share in _FLOAT_SHARES:
-            path = self._calibrate(role, float_share)
+            path = None if comparison.must_wait() else self._calibrate(role, float_share)
             if path is None:
                 return
             for backend, precision in variants:
                 speedup_to_beat = comparison.speedup * MIN_SPEEDUP
-                self._try(role, backend=backend, precision=precision, calibrated=path, float_share=float_share)
-                verdict = comparison.verdicts[-1]
+                if comparison.must_wait():
+                    return
+                changes = {"backend": backend, "precision": precision, "calibrated": path, "float_share": float_share}
+                if (role, *changes.values()) not in self._int8_verdicts:
+                    self._try(role, **changes)
+                    self._int8_verdicts[role, *changes.values()] = comparison.verdicts[-1]
+                verdict = self._int8_verdicts[role, *changes.values()]
                 is_too_inexact = (verdict.error or 0) > comparison.metric.limit
                 if is_too_inexact:
                     break

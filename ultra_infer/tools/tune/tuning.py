@@ -1,5 +1,7 @@
 """From a deployment and the user's inputs to a tuned deployment file."""
 
+import hashlib
+import pickle
 import random
 import re
 import tempfile
@@ -21,6 +23,7 @@ from ultra_infer.tasks.items import Item
 from ultra_infer.tasks.registry import TaskType
 from ultra_infer.tools.tune.candidates import Configuration
 from ultra_infer.tools.tune.comparison import OUT_OF_TIME, Comparison, Verdict
+from ultra_infer.tools.tune.confidence import Confidence, confidence_in
 from ultra_infer.tools.tune.rendering import SEARCHED_KEYS, relative_to, render
 from ultra_infer.tools.tune.search import MIN_ITEMS_TO_CALIBRATE, Search
 from ultra_infer.tools.tune.space import FixedSettings, SearchSpace
@@ -42,6 +45,10 @@ class TuningReport:
     chosen: Verdict | None
     """None if nothing that the flags allow has passed the gate. No file is written then."""
     notes: list[str]
+    time_shares: dict[str, float]
+    """Each graph's share of the reference's time, by role."""
+    confidence: Confidence | None
+    """How far the chosen candidate's error holds for other inputs. None if it gives up no accuracy."""
 
 
 def tune(
@@ -75,7 +82,8 @@ def tune(
         with closing(Comparison(deployment, metric, throughput, scratch, seconds)) as comparison:
             reference = space.reference(switches)
             comparison.run_reference(reference, judging_items, space.allows(reference))
-            Search(space, comparison, [item.value for item in calibration_items], scratch).run(switches, throughput)
+            search = Search(space, comparison, [item.value for item in calibration_items], scratch)
+            search.run(switches, throughput)
         if comparison.winner is not None:
             _write(deployment, comparison.best, output)
 
@@ -88,6 +96,8 @@ def tune(
         candidates=comparison.verdicts,
         chosen=chosen,
         notes=_notes(space, comparison, len(judging_items)) + (chosen.warnings if chosen else []),
+        time_shares=search.time_shares,
+        confidence=confidence_in(metric, comparison.best_tallies) if comparison.best.is_lossy else None,
     )
 
 
@@ -100,7 +110,7 @@ def _check_output(output: Path, description: Description) -> None:
 
 
 def _split_items(items: Sequence[Item], space: SearchSpace) -> tuple[list[Item], list[Item]]:
-    """Shuffle the inputs, and return those that calibrate and those that judge."""
+    """Shuffle the inputs, and return those that calibrate and those that judge. No copy of the former judges."""
     if not items:
         raise InputError("tune needs inputs like those that the model will get")
     shuffled = list(items)
@@ -109,7 +119,16 @@ def _split_items(items: Sequence[Item], space: SearchSpace) -> tuple[list[Item],
     count = 0
     if len(items) >= MIN_ITEMS_TO_CALIBRATE and any(map(space.can_calibrate, space.options)):
         count = min(len(items) // 4, _MAX_ITEMS_TO_CALIBRATE)
-    return shuffled[:count], shuffled[count:]
+    calibrating = shuffled[:count]
+    seen = {_fingerprint(item) for item in calibrating}
+    judging = [item for item in shuffled[count:] if not seen or _fingerprint(item) not in seen]
+    return (calibrating, judging) if judging else ([], shuffled)
+
+
+def _fingerprint(item: Item) -> bytes:
+    """Return what is the same for two copies of an input, whatever their names are."""
+    is_file = isinstance(item.value, Path) and item.value.is_file()
+    return hashlib.sha256(item.value.read_bytes() if is_file else pickle.dumps(item.value)).digest()
 
 
 def _write(deployment: Deployment, best: Configuration, output: Path) -> None:
