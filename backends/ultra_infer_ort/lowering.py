@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import TypeAlias
 
+import numpy as np
 import onnx
 
 import ultra_infer as ui
@@ -25,6 +26,7 @@ NewNodes: TypeAlias = list[onnx.NodeProto] | None
 # What MatMulNBits supports, and two values of its `accuracy_level`.
 _BLOCK_SIZES = (16, 32, 64, 128, 256)
 _BLOCK_FOR_ROWS = 64
+_MIDDLE_OF_4_BITS = 8
 _KEEP_ACTIVATIONS = 0
 _ROUND_ACTIVATIONS_TO_INT8 = 4
 
@@ -79,13 +81,17 @@ def _fuse_projections(graph: ui.Graph, round_activations: bool) -> ui.Graph:
         rows, columns = projection.shape
         blocks_per_row = columns // projection.block
         zero_point_bits_per_row = blocks_per_row * projection.bits
-        if zero_point_bits_per_row % 8:  # The engine starts each row of zero points on a whole byte.
+        # Without zero points, the engine takes the middle level, and is faster.
+        is_centred = projection.centred or (
+            projection.bits == 4 and bool(np.all(graph.array(initialisers[projection.zero]) == _MIDDLE_OF_4_BITS))
+        )
+        if not is_centred and zero_point_bits_per_row % 8:  # It starts each row of zero points on a whole byte.
             return None
 
         bytes_per_block = projection.block * projection.bits // 8
         weight = add_as_bytes(projection.weight, [rows, blocks_per_row, bytes_per_block])
         operands = [node.input(0), weight, projection.scale]
-        if not projection.centred:
+        if not is_centred:
             operands.append(add_as_bytes(projection.zero, [rows, zero_point_bits_per_row // 8]))
         new = Replacement(node)
         return new.giving(write_product(new, operands, projection.shape, projection.bits, projection.block))

@@ -25,11 +25,11 @@ def layout_of(source, **settings):
     ("settings", "layout"),
     [
         ({}, {"rotated"}),
-        ({"weight_layout": "BLOCKS"}, {"blocks"}),
+        ({"weight_layout": "Accelerator"}, {"blocks"}),
         ({"device": "gpu"}, {"blocks"}),
         ({"backend": "tensorrt"}, {"blocks"}),
         ({"graphs": {"decoder": {"device": "gpu:1"}}}, {"blocks"}),
-        ({"device": "gpu", "weight_layout": "rotated"}, {"rotated"}),
+        ({"device": "gpu", "weight_layout": "cpu"}, {"rotated"}),
         ({"precision": "fp32"}, set()),
     ],
 )
@@ -59,10 +59,19 @@ def test_a_real_model_stays_within_its_kl_when_it_decodes_token_by_token(engine)
     assert kl_divergence(expected, logits) < 0.01
 
 
+@pytest.mark.parametrize("layout", ["cpu", "accelerator"])
+def test_int4_gives_what_its_stored_weights_say_on_each_engine(tiny, layout):
+    with ui.load(tiny, precision="int4", weight_layout=layout, backend="reference") as model:
+        expected = model.logits(TOKENS)
+    for engine in support.ENGINES:
+        with ui.load(tiny, precision="int4", weight_layout=layout, backend=engine) as model:
+            assert kl_divergence(expected, model.logits(TOKENS)) < 0.03, engine
+
+
 def test_a_job_goes_on_in_the_layout_that_it_was_begun_with(tiny, tmp_path):
     rows, output = tmp_path / "rows.jsonl", tmp_path / "out.jsonl"
     settings = {"model": str(tiny), "options": {"max_new_tokens": 2}}
-    for count, layout in ((1, {"weight_layout": "blocks"}), (2, {})):
+    for count, layout in ((1, {"weight_layout": "accelerator"}), (2, {})):
         (tmp_path / "chat.yaml").write_text(json.dumps(settings | layout))
         rows.write_text("".join(json.dumps({"prompt": f"Row {number}"}) + "\n" for number in range(count)))
         done = support.cli("batch", tmp_path / "chat.yaml", rows, "--output", output)

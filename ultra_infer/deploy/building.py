@@ -48,8 +48,8 @@ class WeightPrecisions:
 
     usual: str | None
     by_role: Mapping[str, str]
-    roles_in_blocks: Collection[str] = ()
-    """The graphs of a language model whose weights are not to be rotated."""
+    roles_on_accelerators: Collection[str] = ()
+    """The graphs of a language model whose weights are not to be laid out for a CPU."""
 
     def of(self, role: str) -> str | None:
         """Return the precision of one graph."""
@@ -112,13 +112,13 @@ def _build_from_checkpoint(
 ) -> Model:
     """Build the graphs in the main graph's precision. An encoder that has another is taken from a second build."""
     precision = precisions.by_role.get(nn.DECODER) or precisions.of(MAIN)
-    rotated_roles = [role for role in architecture.rotated_roles if _is_rotated(role, architecture, precisions)]
-    graph_files = conversion.convert(folder, precision, cache, architecture, rotated_roles)
+    cpu_roles = [role for role in architecture.cpu_roles if _has_cpu_layout(role, architecture, precisions)]
+    graph_files = conversion.convert(folder, precision, cache, architecture, cpu_roles)
     if nn.ENCODER in graph_files and precisions.of(nn.ENCODER) != precision:
         graph_files[nn.ENCODER] = conversion.convert(folder, precisions.of(nn.ENCODER), cache, architecture)[nn.ENCODER]
 
     stored = architecture.weight_precisions
-    rebuildable = {MAIN, nn.ENCODER, nn.DECODER, *architecture.rotated_roles} if stored else set()
+    rebuildable = {MAIN, nn.ENCODER, nn.DECODER, *architecture.cpu_roles} if stored else set()
     return Model(
         graph_files,
         folder,
@@ -128,13 +128,13 @@ def _build_from_checkpoint(
     )
 
 
-def _is_rotated(role: str, architecture: nn.Architecture, precisions: WeightPrecisions) -> bool:
-    """Return whether a graph that can have rotated int8 weights gets them. A vision encoder has no int4."""
-    if role in precisions.roles_in_blocks:
+def _has_cpu_layout(role: str, architecture: nn.Architecture, precisions: WeightPrecisions) -> bool:
+    """Return whether a graph that can have quantised weights in the layout for a CPU gets them."""
+    if role in precisions.roles_on_accelerators:
         return False
-    own_precision = precisions.by_role.get(role) or precisions.of(MAIN)
-    precision = own_precision or next(iter(architecture.weight_precisions), None)
-    return precision == "int8" or (precision == "int4" and role == nn.VISION)
+    stored = architecture.weight_precisions
+    precision = precisions.by_role.get(role) or precisions.of(MAIN) or next(iter(stored), None)
+    return precision in ("int8", "int4") and precision in stored
 
 
 def _export_if_needed(folder: ModelFolder, task: TaskType | None, cache: Cache) -> ModelFolder:

@@ -17,7 +17,7 @@ from ultra_infer.deploy.code import check_trust, import_steps, import_task
 from ultra_infer.deploy.deployment import Deployment
 from ultra_infer.deploy.description import Description
 from ultra_infer.deploy.graph_options import assign_roles, runtime_options
-from ultra_infer.deploy.schema import BLOCKS, DeploymentSettings, GraphSettings
+from ultra_infer.deploy.schema import ACCELERATOR_LAYOUT, DeploymentSettings, GraphSettings
 from ultra_infer.deploy.task_settings import options_with_full_paths, read_labels, with_graph_options, with_text_options
 from ultra_infer.runtime.signature import report_missing
 from ultra_infer.sources.folder import ModelFolder
@@ -180,17 +180,19 @@ def _weight_precisions(description: Description, section: tuple[str, ...]) -> We
     settings = description.settings
     if section:
         graph = settings.graphs[section[-1]]
-        in_blocks = list(_LANGUAGE_MODEL_ROLES) if _has_blocks(settings, graph) else []
-        return WeightPrecisions(graph.precision or settings.precision, {}, in_blocks)
+        accelerated = list(_LANGUAGE_MODEL_ROLES) if _is_for_an_accelerator(settings, graph) else []
+        return WeightPrecisions(graph.precision or settings.precision, {}, accelerated)
     by_role = {role: graph.precision for role, graph in settings.graphs.items() if graph.precision}
-    in_blocks = [role for role in _LANGUAGE_MODEL_ROLES if _has_blocks(settings, settings.graphs.get(role, settings))]
-    return WeightPrecisions(settings.precision, by_role, in_blocks)
+    accelerated = [
+        role for role in _LANGUAGE_MODEL_ROLES if _is_for_an_accelerator(settings, settings.graphs.get(role, settings))
+    ]
+    return WeightPrecisions(settings.precision, by_role, accelerated)
 
 
-def _has_blocks(settings: DeploymentSettings, graph: GraphSettings) -> bool:
-    """Return whether a graph's weights get scales in blocks. The kernels of accelerators gain nothing from rotation."""
+def _is_for_an_accelerator(settings: DeploymentSettings, graph: GraphSettings) -> bool:
+    """Return whether a graph's weights are laid out for a GPU or an NPU."""
     if settings.weight_layout:
-        return settings.weight_layout == BLOCKS
+        return settings.weight_layout == ACCELERATOR_LAYOUT
     device = graph.device or settings.device or usual_device(graph.backend or settings.backend)
     return not device.startswith("cpu")
 

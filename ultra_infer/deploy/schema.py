@@ -24,7 +24,7 @@ from ultra_infer.sources.paddlex import HpiConfig
 from ultra_infer.tasks.registry import INSTALLED_TASKS, installed_name
 
 VERSION = 1
-ROTATED, BLOCKS = "rotated", "blocks"
+CPU_LAYOUT, ACCELERATOR_LAYOUT = "cpu", "accelerator"
 """The values of `weight_layout`."""
 TEXT_KEYS = ("name", "model", "revision", "labels", "sha256", "inputs", "outputs", "dumps", "host_tensors")
 """Their values are text even where they look like a number. A task's `Options` say the same of its own keys."""
@@ -55,7 +55,7 @@ def _parse_residency(value: str) -> str:
 
 
 def _parse_weight_layout(value: str) -> str:
-    return choose("weight_layout", value, (ROTATED, BLOCKS))
+    return choose("weight_layout", value, (CPU_LAYOUT, ACCELERATOR_LAYOUT))
 
 
 def _parse_task(value: object) -> str | type:
@@ -123,7 +123,7 @@ Fallback = Annotated[
     WithJsonSchema({"type": ["array", "string"], "items": {"type": "string"}}),
 ]
 Residency = Annotated[str, AfterValidator(_parse_residency), _choice_schema(*RESIDENCIES)]
-WeightLayout = Annotated[str, AfterValidator(_parse_weight_layout), _choice_schema(ROTATED, BLOCKS)]
+WeightLayout = Annotated[str, AfterValidator(_parse_weight_layout), _choice_schema(CPU_LAYOUT, ACCELERATOR_LAYOUT)]
 TaskReference = Annotated[Any, PlainValidator(_parse_task), WithJsonSchema({"type": "string"})]
 Use = Annotated[Any, PlainValidator(_parse_use), WithJsonSchema({"type": ["string", "object"]})]
 
@@ -175,7 +175,7 @@ class DeploymentSettings(GraphSettings):
     graphs: dict[str, RoleSettings] = Field(default_factory=dict)
     """By role, in place of model."""
     weight_layout: WeightLayout | None = None
-    """How a language model's int8 weights are stored. Without it, rotated for a CPU and in blocks for any other."""
+    """What a language model's quantised weights are laid out for. Without it, the device that it runs on."""
     residency: Residency = "resident"
     """When graphs are loaded and released."""
     prefetch: Prefetch = Prefetch()

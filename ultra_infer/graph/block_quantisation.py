@@ -22,6 +22,11 @@ _INT4_RANGE_FACTORS = np.array([1.04, 1, 0.96, 0.92, 0.88, 0.84], np.float32)
 
 A narrower range clips the extremes, and rounds the rest more finely.
 """
+INT4_MIDDLE = 8
+_LEVELS_OF_THE_PEAK = np.array([6.9, 7.3, 7.7, 8, 8.3, 8.7, 9.1], np.float32)
+"""How many steps from zero the largest value of a centred block is tried at. Beyond 8, it is clipped."""
+CENTRED_INT4 = "centred int4"
+"""The name of the 4-bit scheme whose zero points are all `INT4_MIDDLE`."""
 _VALUES_PER_CHUNK = 2**16
 """How many values are rounded at a time, so that the temporary arrays stay in the CPU's cache."""
 
@@ -69,6 +74,31 @@ def _round_to_4_bits(blocks: Array) -> Quantised:
     return Quantised(levels, _ones_for_zeros(scales[best]), zero_points[best])
 
 
+def _round_to_4_bits_around_the_middle(blocks: Array) -> Quantised:
+    """Do as `_round_to_4_bits` does with a zero point of 8, which an engine need not read.
+
+    There is one more level below that than above it, so the scale takes the sign that puts a block's peak there.
+    """
+    low = blocks.min(axis=0)
+    high = blocks.max(axis=0)
+    peaks = np.where(high > -low, high, low)
+    peaks[peaks == 0] = 1
+    zero_point = np.float32(INT4_MIDDLE)
+
+    best_offsets = np.zeros_like(blocks)
+    best_scales = np.ones_like(peaks)
+    best_gains = np.zeros_like(peaks)
+    for level in _LEVELS_OF_THE_PEAK:
+        offsets = _offsets_from_zero_point(blocks, peaks / -level, np.asarray(zero_point))
+        correlations = np.einsum("ij,ij->j", offsets, blocks)
+        scales = correlations / _ones_for_zeros(np.einsum("ij,ij->j", offsets, offsets))
+        is_better = scales * correlations > best_gains
+        np.copyto(best_offsets, offsets, where=is_better)
+        np.copyto(best_scales, scales, where=is_better)
+        np.copyto(best_gains, scales * correlations, where=is_better)
+    return Quantised(best_offsets + zero_point, best_scales, np.array(INT4_MIDDLE))
+
+
 def _offsets_from_zero_point(blocks: Array, step_size: Array, zero_point: Array) -> Array:
     """Return each value as a whole number of steps from zero, clipped to what 4 bits can hold."""
     offsets: Array = np.rint(blocks / step_size)
@@ -95,6 +125,7 @@ class _Scheme:
 _SCHEMES = {
     "int8": _Scheme(np.uint8, (64, 32, 16), _round_to_8_bits),
     "int4": _Scheme(ml_dtypes.uint4, (32, 16), _round_to_4_bits),
+    CENTRED_INT4: _Scheme(ml_dtypes.uint4, (32, 16), _round_to_4_bits_around_the_middle),
 }
 QUANTISED_PRECISIONS = tuple(_SCHEMES)
 
@@ -108,7 +139,7 @@ def block_size_for(width: int, precision: str) -> int:
 
 
 def quantise(values: Array, block_size: int, precision: str) -> Quantised:
-    """Round a matrix to 'int8' or 'int4'.
+    """Round a matrix to one of the `QUANTISED_PRECISIONS`.
 
     The levels have the matrix's shape. The scales and the zero points are [rows, blocks in a row].
     """

@@ -16,8 +16,8 @@ from ultra_infer.sources.huggingface import CONFIG_FILE, architecture_in, archit
 
 logger = logging.getLogger(__name__)
 
-_ROTATION_VERSION = 1
-"""Raise it when rotated graphs are written differently, so that the cached ones are made again."""
+_CPU_LAYOUT_VERSION = 1
+"""Raise it when graphs for a CPU are written differently, so that the cached ones are made again."""
 _FALLBACK_CONTEXT = 2048
 """The context length where neither config.json nor an installed family states one."""
 _OPTIMUM_TASK_BY_ENDING = {
@@ -82,11 +82,11 @@ def convert(
     precision: str | None,
     cache: Cache,
     alternative: nn.Architecture | None = None,
-    rotated_roles: Sequence[str] = (),
+    cpu_roles: Sequence[str] = (),
 ) -> dict[str, Path]:
     """Return the graphs of a buildable checkpoint by their roles. They are built on first use, and then cached.
 
-    The graphs in `rotated_roles` get rotated int8 weights, whatever the `precision` of the others is.
+    The graphs in `cpu_roles` get quantised weights that are laid out for a CPU, whatever the others' `precision` is.
     """
     architecture = alternative or architecture_of(folder)
     weight_precision = _weight_precision(folder, architecture, precision)
@@ -94,14 +94,14 @@ def convert(
     def build(output: Path) -> None:
         language_models = _language_models(_config_of(folder))
         with open_weights(folder) as weights:
-            architecture.build(nn.Checkpoint(folder, weights, output, weight_precision, language_models, rotated_roles))
+            architecture.build(nn.Checkpoint(folder, weights, output, weight_precision, language_models, cpu_roles))
 
     digests = [folder.digest(file) for file in (CONFIG_FILE, *weight_files(folder))]
     key = [architecture_name(folder), architecture.version, weight_precision, digests, *_plugin_fingerprints(folder)]
     if architecture.build is not architecture_of(folder).build:
         key.append(architecture.task)
-    if rotated_roles:
-        key += [_ROTATION_VERSION, *rotated_roles]
+    if cpu_roles:
+        key += [_CPU_LAYOUT_VERSION, *cpu_roles]
     label = f"{folder.name} ({weight_precision})" if weight_precision else folder.name
     entry = cache.folder("models", key, build, label)
     return {path.stem: path for path in sorted(entry.glob("*.onnx"))}

@@ -178,7 +178,7 @@ def build_language_model(checkpoint: nn.Checkpoint) -> None:
 
 
 _LANGUAGE_MODEL_ALONE = nn.Architecture(
-    "generate", build_language_model, weight_precisions=nn.WEIGHT_PRECISIONS, rotated_roles=(nn.DECODER,)
+    "generate", build_language_model, weight_precisions=nn.WEIGHT_PRECISIONS, cpu_roles=(nn.DECODER,)
 )
 
 FAMILY = nn.Family(

@@ -171,7 +171,7 @@ def build(checkpoint: nn.Checkpoint) -> None:
         model.write(scope, root / "lm_head")
 
 
-_ARCHITECTURE = nn.Architecture("generate", build, weight_precisions=nn.WEIGHT_PRECISIONS, rotated_roles=(nn.DECODER,))
+_ARCHITECTURE = nn.Architecture("generate", build, weight_precisions=nn.WEIGHT_PRECISIONS, cpu_roles=(nn.DECODER,))
 
 FAMILY = nn.Family(
     "gpt2", {"GPT2LMHeadModel": _ARCHITECTURE}, language_model=Model, default_context=Config.default_context

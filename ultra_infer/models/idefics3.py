@@ -274,7 +274,7 @@ def _scaled_size(size: tuple[int, int], longest_side: int, *, even: bool) -> tup
 
 
 _ARCHITECTURE = nn.Architecture(
-    "generate", build, version=4, weight_precisions=nn.WEIGHT_PRECISIONS, rotated_roles=(nn.VISION, nn.DECODER)
+    "generate", build, version=4, weight_precisions=nn.WEIGHT_PRECISIONS, cpu_roles=(nn.VISION, nn.DECODER)
 )
 
 FAMILY = nn.Family("idefics3", {"Idefics3ForConditionalGeneration": _ARCHITECTURE}, tiling=Tiling)

@@ -16,6 +16,10 @@ Cache: TypeAlias = nn.AttentionCache | nn.UncachedAttention
 """What a block attends through: a KV cache when it generates, and none when it embeds."""
 
 _SHARE_KEPT_AT_INT8 = 0.2
+_SHARE_KEPT_BY_A_WIDE_MODEL = 0.1
+_WIDE_HIDDEN_SIZE = 1024
+"""A narrower model loses more by int4, and gains little speed from it."""
+_VALUE_PROJECTION = "self_attn.v_proj"
 
 _UNIMPLEMENTED = """
     attention_chunk_size is_causal kv_sharing_modes num_kv_shared_layers original_max_position_embeddings
@@ -222,7 +226,8 @@ class Model(nn.LanguageModel):
         config = self.config
         graph = scope.graph
         if scope.precision == "int4":
-            scope = scope.keeping_int8(self._layers_kept_at_int8())
+            kept = self._few_layers_kept_at_int8(scope) if scope.centres_int4 else self._layers_kept_at_int8()
+            scope = scope.keeping_int8(kept)
 
         inputs = nn.DecoderInputs(graph)
         embed_tokens = nn.TokenEmbedding(
@@ -279,21 +284,49 @@ class Model(nn.LanguageModel):
         return embedding.logits(self.final_norm(scope)(x))
 
     def _layers_kept_at_int8(self) -> list[str]:
-        """Return the projections that keep 8 bits in an int4 model: those that lose most, up to a share of the weights.
-
-        Every projection has `hidden_size` on one side, so the width of its other side measures its size.
-        """
+        """Return the projections that keep 8 bits in an int4 model: those that lose most, up to a share of all."""
         config = self.config
         layers = range(config.num_hidden_layers)
         qkv_width = config.query_size + 2 * config.key_size
-        block_width = qkv_width + config.query_size + 3 * config.mlp_size
         qkv_projections = [(f"layers.{layer}.{self.qkv_projection}", qkv_width) for layer in layers]
         down_projections = [(f"layers.{layer}.{self.down_projection}", config.mlp_size) for layer in reversed(layers)]
-        most_sensitive_first = [*down_projections[:2], *qkv_projections, *down_projections[2:]]
+        return self._within_share(_SHARE_KEPT_AT_INT8, [*down_projections[:2], *qkv_projections, *down_projections[2:]])
 
-        budget = _SHARE_KEPT_AT_INT8 * len(layers) * block_width
+    def _few_layers_kept_at_int8(self, scope: nn.NameScope) -> list[str]:
+        """Do the same from what the weights show, with which a smaller share will do.
+
+        The values lose more than the queries and the keys. The MLPs that lose most are the few that write massive
+        activations, and those have weights that stand far out.
+        """
+        config = self.config
+        layers = range(config.num_hidden_layers)
+
+        def peak_of(name: str) -> float:
+            if not scope.has(f"{name}.weight"):
+                return 0.0
+            weight = scope.read(f"{name}.weight", config.hidden_size, config.mlp_size)
+            return float(np.abs(weight).max() / (np.abs(weight).mean() or 1))
+
+        names = sorted((f"layers.{layer}.{self.down_projection}" for layer in layers), key=peak_of, reverse=True)
+        down_projections = [(name, config.mlp_size) for name in names]
+        if scope.has(f"layers.0.{_VALUE_PROJECTION}.weight"):
+            values = [(f"layers.{layer}.{_VALUE_PROJECTION}", config.key_size) for layer in layers]
+        else:
+            qkv_width = config.query_size + 2 * config.key_size
+            values = [(f"layers.{layer}.{self.qkv_projection}", qkv_width) for layer in layers]
+        share = _SHARE_KEPT_BY_A_WIDE_MODEL if config.hidden_size >= _WIDE_HIDDEN_SIZE else _SHARE_KEPT_AT_INT8
+        return self._within_share(share, [*down_projections[:3], *values, *down_projections[3:]])
+
+    def _within_share(self, share: float, projections: list[tuple[str, int]]) -> list[str]:
+        """Return the first of these projections that together have at most this share of the blocks' weights.
+
+        Every projection has `hidden_size` on one side, so each comes with the width of its other side.
+        """
+        config = self.config
+        block_width = 2 * config.query_size + 2 * config.key_size + 3 * config.mlp_size
+        budget = share * config.num_hidden_layers * block_width
         kept = []
-        for name, width in most_sensitive_first:
+        for name, width in projections:
             if width <= budget:
                 budget -= width
                 kept.append(name)
@@ -336,7 +369,7 @@ CAUSAL_LM = nn.Architecture(
     build,
     version=4,
     weight_precisions=nn.WEIGHT_PRECISIONS,
-    rotated_roles=(nn.DECODER,),
+    cpu_roles=(nn.DECODER,),
     alternatives=(EMBEDDER,),
 )
 """The architecture of any family whose checkpoints keep a language model under `model` and `lm_head`."""

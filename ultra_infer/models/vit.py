@@ -186,6 +186,6 @@ def build(checkpoint: nn.Checkpoint) -> None:
         root.graph.output(classifier(encoder(pixels)), "logits", np.float32, ["batch", classes])
 
 
-_ARCHITECTURE = nn.Architecture("classify", build, weight_precisions=nn.ENCODER_PRECISIONS, rotated_roles=("model",))
+_ARCHITECTURE = nn.Architecture("classify", build, weight_precisions=nn.ENCODER_PRECISIONS, cpu_roles=("model",))
 
 FAMILY = nn.Family("vit", {"ViTForImageClassification": _ARCHITECTURE})

@@ -9,7 +9,7 @@ from ultra_infer.base.errors import UnsupportedError, suggest
 from ultra_infer.graph import GraphBuilder
 from ultra_infer.graph.rotating_builder import RotatingBuilder
 from ultra_infer.nn.config import Config
-from ultra_infer.nn.decoder import DECODER_OPSET, LanguageModel
+from ultra_infer.nn.decoder import DECODER, DECODER_OPSET, LanguageModel
 from ultra_infer.nn.name_scope import NameScope
 from ultra_infer.nn.weights import Weights
 from ultra_infer.sources.folder import ModelFolder
@@ -31,7 +31,7 @@ class Checkpoint:
         output: Path,
         precision: str | None,
         language_models: Mapping[str, type[LanguageModel]],
-        rotated_roles: Collection[str] = (),
+        cpu_roles: Collection[str] = (),
     ) -> None:
         self.config: Mapping[str, Any] = folder.json(CONFIG_FILE)
         """The values in config.json, unchecked."""
@@ -40,7 +40,7 @@ class Checkpoint:
         self._output = output
         self._precision = precision or "fp32"
         self._language_models = language_models
-        self._rotated_roles = rotated_roles
+        self._cpu_roles = cpu_roles
 
     @property
     def labels(self) -> list[str]:
@@ -76,9 +76,10 @@ class Checkpoint:
     def graph(self, role: str = "model", opset: int = 17) -> Iterator[NameScope]:
         """Open the graph that has this role in the task, and yield its root scope. It is saved when the block ends."""
         path = self._output / f"{role}.onnx"
-        if role not in self._rotated_roles:
+        is_for_a_cpu = role in self._cpu_roles
+        if not is_for_a_cpu or (role == DECODER and self._precision == "int4"):  # Rotating does int4 no good.
             with GraphBuilder(path, opset) as graph:
-                yield NameScope(graph, self._precision, self._weights)
+                yield NameScope(graph, self._precision, self._weights, centres_int4=is_for_a_cpu)
             return
         with RotatingBuilder(path, max(opset, DECODER_OPSET)) as rotating_graph:
             yield NameScope(rotating_graph, "int8", self._weights)

@@ -22,8 +22,8 @@ class Architecture:
     """Raise it when `build` writes another graph, so that the cached ones are made again."""
     weight_precisions: tuple[str, ...] = ()
     """The precisions in which `build` stores weights, the default first. Any other is left to the backend."""
-    rotated_roles: tuple[str, ...] = ()
-    """The graphs whose int8 weights are stored rotated, which makes many tokens at once much faster on a CPU."""
+    cpu_roles: tuple[str, ...] = ()
+    """The graphs whose quantised weights can be laid out for a CPU: rotated at int8, and centred at int4."""
     fits: Callable[[Mapping[str, Any]], bool] = lambda config: True
     """Whether `build` knows the variant that a config.json describes. Any other goes to the exporter."""
     alternatives: "tuple[Architecture, ...]" = ()

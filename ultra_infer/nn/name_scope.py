@@ -29,6 +29,8 @@ class NameScope:
     _kept_at_int8: frozenset[str] = frozenset()
     scales_by_channel: bool = False
     """Whether quantised projections have eight bits and a scale for each output, and not one for each block."""
+    centres_int4: bool = False
+    """Whether int4 weights go without zero points, and keep fewer layers at int8, which decodes faster on a CPU."""
 
     def __truediv__(self, child: str | int) -> Self:
         name = _join(self.name, child)

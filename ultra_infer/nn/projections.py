@@ -3,12 +3,13 @@
 Their inputs are [batch, tokens, features].
 """
 
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 
 import numpy as np
 
-from ultra_infer.graph.block_quantisation import QUANTISED_PRECISIONS
+from ultra_infer.graph.block_quantisation import CENTRED_INT4, QUANTISED_PRECISIONS
 from ultra_infer.graph.builder import GraphBuilder
 from ultra_infer.graph.channel_quantisation import ChannelMatrix
 from ultra_infer.graph.quantising import Matrix
@@ -50,7 +51,8 @@ class FusedProjection:
     """Several projections of one input, which run as one matrix product so that the input is read once.
 
     `out_features` maps each projection's name, relative to `scope`, to its output width. A call takes a tensor's
-    name, and returns the names of their outputs in that order. All are stored in the precision of the first.
+    name, and returns the names of their outputs in that order. All are stored in the precision of the first,
+    unless the scope `centres_int4`.
 
     If the checkpoint has them as one matrix already, `stored_as` is that one's name. `transposed` is as in
     `Projection`.
@@ -174,6 +176,11 @@ def _project(scope: NameScope, parts: list[tuple[NameScope, int]], x: str, layer
     """Stack the weights of `parts`, each given with its width, and multiply `x` by them. `scope` names the nodes."""
     first_part, _ = parts[0]
     storage = _PROJECTION_STORAGE.get(first_part.precision, first_part.precision)
+    if scope.centres_int4:
+        runs = [list(run) for _, run in itertools.groupby(parts, key=lambda part: part[0].precision)]
+        if len(runs) > 1:
+            return scope.op("Concat", *(_project(run[0][0], run, x, layer) for run in runs), axis=2)
+        storage = CENTRED_INT4 if storage == "int4" else storage
 
     def read() -> Array:
         if not layer.transposed:

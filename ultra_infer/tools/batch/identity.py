@@ -10,7 +10,7 @@ from ultra_infer.base.cache import Cache
 from ultra_infer.contract.option import RuntimeOption
 from ultra_infer.deploy.deployment import Deployment
 from ultra_infer.deploy.resolving import resolve
-from ultra_infer.deploy.schema import BLOCKS, ROTATED
+from ultra_infer.deploy.schema import ACCELERATOR_LAYOUT, CPU_LAYOUT
 from ultra_infer.deploy.task_settings import read_labels
 from ultra_infer.models import conversion, exporter
 from ultra_infer.sources import diffusers, huggingface, image_processor, paddlex
@@ -58,12 +58,12 @@ def job_identity(deployment: Deployment) -> dict[str, Any]:
 def in_layout_of_job(deployment: Deployment, earlier_model: object) -> Deployment:
     """Return the deployment with the `weight_layout` that its job was begun with. That is a part of its `model`.
 
-    The default layout depends on the device, and a job of the first release had blocks on any device.
+    The default layout depends on the device, and a job of the first release had an accelerator's on any device.
     """
     has_choice = deployment.decoder_role in deployment.rebuildable_roles and not deployment.settings.weight_layout
     if not has_choice or earlier_model in (None, _model_digests(deployment)):
         return deployment
-    for layout in (BLOCKS, ROTATED):
+    for layout in (ACCELERATOR_LAYOUT, CPU_LAYOUT):
         other = resolve(deployment.description.with_settings(weight_layout=layout))
         if _model_digests(other) == earlier_model:
             return other
