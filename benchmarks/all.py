@@ -17,6 +17,7 @@ from ultra_infer.base.machine import cpu_name
 NAMES = (
     "generate",
     "decoding",
+    "drafting",
     "chats",
     "vision_language",
     "classify",

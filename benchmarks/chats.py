@@ -59,12 +59,12 @@ def write_gguf(folder):
 
 
 @contextlib.contextmanager
-def llama_server(program, folder):
+def llama_server(program, folder, slots=CLIENTS, more_flags=()):
     """Yield the port of llama.cpp's server, which has a slot for each client."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     flags = ["--model", f"{folder}/model.gguf", "--host", "127.0.0.1", "--port", port, "--threads", THREADS]
-    flags += ["--parallel", CLIENTS, "--ctx-size", CLIENTS * 2048, "--offline", "--log-disable"]
+    flags += ["--parallel", slots, "--ctx-size", slots * 2048, "--offline", "--log-disable", *more_flags]
     with subprocess.Popen([program, *map(str, flags)]) as process:
         try:
             while not is_healthy(port):

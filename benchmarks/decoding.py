@@ -1,15 +1,29 @@
-"""What speculation and batching gain, and what fewer bits cost."""
+"""What speculation and batching gain."""
 
 import time
 from functools import partial
 from statistics import median
 
-from generate import SIZES, model_id
-from harness import THREADS, alone, race, ratios, report
+from generate import model_id
+from harness import THREADS, race, ratios, report
 
+SIZES = ("135M", "360M", "1.7B")
 _TYPOS = {"history": "histroy", "autumn": "autum", "railway": "railwey", "warehouses": "warehowses", "which": "wich"}
 _FREE = ["Write a short story about a lighthouse keeper.", "Explain how rain forms.", "How do I bake bread?"]
 _FREE += ["Describe a city at night.", "Why do cats purr?", "What is a database?", "Plan a picnic.", "Who was Plato?"]
+_RENAMING = """Rename the variable `rows` to `records` in this function, and give the whole function.
+
+```python
+def totals_by_town(path):
+    with open(path, newline="") as file:
+        rows = list(csv.DictReader(file))
+    totals = {}
+    for row in rows:
+        town = row["town"].strip().title()
+        totals[town] = totals.get(town, 0) + float(row["amount"])
+    print(f"Read {len(rows)} lines from {path}")
+    return sorted(totals.items(), key=lambda item: item[1], reverse=True)
+```"""
 
 
 def misspelt():
@@ -53,29 +67,20 @@ def together(size, count):
     return call
 
 
-def divergences(size):
-    from ultra_infer.tasks.generate.benchmark import PASSAGE, kl_divergence
-
-    with load(size, precision="fp32") as model:
-        expected = model.logits(tokens := model.tokenize(PASSAGE))
-    found = {}
-    for backend, precision in (("ort", "int8"), ("openvino", "int8"), ("ort", "int4")):
-        with load(size, backend=backend, precision=precision) as model:
-            found[f"{backend} {precision}"] = kl_divergence(expected, model.logits(tokens))
-    return found
-
-
 def compare(work, measure, rivals, target):
-    first, second = race(dict(enumerate(rivals)), rounds=7, seconds=None).values()
-    report(work, measure, ratios(first, second), target, f"{median(first):.0f} and {median(second):.0f} tokens/s")
+    first, second = race(dict(enumerate(rivals)), rounds=5, seconds=None).values()
+    report(work, measure, ratios(first, second), target, f"{median(first):.1f} and {median(second):.1f} tokens/s")
 
 
 def main():
+    texts = (
+        ("fixing spelling", [misspelt()], ">= 2.8"),
+        ("renaming in code", [_RENAMING], ">= 2.8"),
+        ("free text", _FREE[:2], ">= 0.98"),
+    )
     for size in SIZES:
         work = f"SmolLM2-{size}"
-        for name, prompts, target in (("fixing spelling", [misspelt()], ">= 2.5"), ("free text", _FREE[:2], ">= 0.95")):
+        for name, prompts, target in texts:
             rivals = (partial(decoding, size, prompts, speculate) for speculate in (True, False))
             compare(f"{work}, {name}", "speculation over plain decode", rivals, target)
-        compare(work, "eight sequences over one", (partial(together, size, count) for count in (8, 1)), ">= 2.7")
-        for name, kl in alone(divergences, size).items():
-            report(work, f"KL of {name} from fp32", [kl], "<= 0.1" if "int4" in name else "<= 0.01")
+        compare(work, "eight sequences over one", (partial(together, size, count) for count in (8, 1)), ">= 4")

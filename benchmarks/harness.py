@@ -79,6 +79,10 @@ def faster(work, times, ours, theirs, least=None, detail=""):
     report(work, f"speed over {theirs}", ratios(times[theirs], times[ours]), target, f"{both}; {detail}".strip("; "))
 
 
+def has_bf16():
+    return "_bf16" in Path("/proc/cpuinfo").read_text()
+
+
 def peak_memory():
     lines = Path("/proc/self/status").read_text().splitlines()
     return next(int(line.split()[1]) * 1024 for line in lines if line.startswith("VmHWM"))

@@ -69,7 +69,7 @@ def main():
         "<= 0",
     )
     faster("OCR, tuned", times, "tuned", DEFAULTS, 2, chosen)
-    faster("OCR, tuned", times, "tuned", ON_OPENVINO, 1.1)
+    faster("OCR, tuned", times, "tuned", ON_OPENVINO, 1.3)
     wrong = {name: errors(read[name], truth) for name in (DEFAULTS, ON_OPENVINO)}
     detail = f"of {sum(map(len, truth)):,}; " + ", ".join(f"{name} {count}" for name, count in wrong.items())
     report("OCR, tuned", "character errors", [errors(read["tuned"], truth)], f"<= {min(wrong.values())}", detail)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 RESULTS = Path(__file__).with_name("results.json")
 DOCS = Path(__file__).parents[1] / "docs"
-_CHARTED = ("generate", "vision_language", "classify", "detect", "ocr", "text", "speech")
+_CHARTED = ("generate", "drafting", "vision_language", "classify", "detect", "ocr", "text", "speech")
 _LEFT, _WIDTH, _STEP = 470, 330, 22
 
 

@@ -120,7 +120,7 @@ def test_quantised_weights_are_lowered(dtype, attributes, scale_shape):
 def test_a_decoder_gives_the_tokens_of_the_reference(tiny, precision):
     config = ui.GenerationConfig(temperature=0, max_new_tokens=4, ignore_eos=True, sample_on="host")
     with (
-        ui.load(tiny, precision=precision, backend="reference", verify="off") as reference,
+        ui.load(tiny, precision=precision, weight_layout="accelerator", backend="reference", verify="off") as reference,
         ui.load(tiny, precision=precision, **on_stub()) as npu,
     ):
         assert npu.predict("Hi", config).tokens == reference.predict("Hi", config).tokens
