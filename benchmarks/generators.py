@@ -12,7 +12,7 @@ import time
 
 from harness import THREADS, peak_memory
 
-_TOKENS_OF_A_PEERS_DRAFT = 4
+TOKENS_OF_A_PEERS_DRAFT = 4
 
 
 class Ours:
@@ -69,7 +69,7 @@ class OpenVinoGenai:
         drafting = {"draft_model": genai.draft_model(draft, "CPU", **threads)} if draft else {}
         self._genai = genai
         self._folder = folder
-        self._settings = {"num_assistant_tokens": _TOKENS_OF_A_PEERS_DRAFT} if draft else {}
+        self._settings = {"num_assistant_tokens": TOKENS_OF_A_PEERS_DRAFT} if draft else {}
         self._pipeline = genai.LLMPipeline(folder, "CPU", **threads, **drafting)
 
     def generate(self, prompt, count, tick):

@@ -55,7 +55,7 @@ def quantise_to_int8(
             model,
             path,
             _SampleReader(samples),
-            op_types_to_quantize=_operators_to_quantise(graph),
+            op_types_to_quantize=_operators_to_quantise(graph, spared),
             nodes_to_exclude=[node.name for node in model.graph.node if node.output[0] in spared],
             per_channel=True,
             reduce_range=has_seven_bits,
@@ -81,13 +81,13 @@ def _advice_unprinted() -> Iterator[None]:
         logging.getLogger().removeHandler(handler)
 
 
-def _operators_to_quantise(graph: ui.Graph) -> list[str]:
+def _operators_to_quantise(graph: ui.Graph, spared: Collection[str]) -> list[str]:
     """Return the operators with weights and, for a convolutional network, the ones between them too.
 
     Left in floats, each operator between two convolutions would cost two conversions. In a transformer, the same
     operators carry values that 8 bits cannot hold.
     """
-    operators = [node.op_type for node in graph.nodes()]
+    operators = [node.op_type for node in graph.nodes() if not any(name in spared for name in node.output)]
     is_convolutional = operators.count("Conv") > operators.count("MatMul")
     if is_convolutional:
         return [*_OPERATORS_WITH_WEIGHTS, *_OPERATORS_BETWEEN_CONVOLUTIONS]

@@ -22,6 +22,7 @@ from ultra_infer.tasks.classify import Classification
 from ultra_infer.tasks.detect.task import Detections
 from ultra_infer.tasks.generate.tuning import ScoredAnswer
 from ultra_infer.tasks.registry import find_task
+from ultra_infer.tools.tune.calibration import quantise
 from ultra_infer.tools.tune.candidates import Configuration, GraphConfig
 from ultra_infer.tools.tune.comparison import Comparison
 from ultra_infer.tools.tune.confidence import confidence_in
@@ -276,3 +277,21 @@ def test_calibrating_leaves_no_shift_in_a_convolutions_channels(groups, tmp_path
         errors = np.concatenate([rounded.infer(sample)[0] - exact.infer(sample)[0] for sample in samples])
     shifts = errors.mean(axis=(0, 2, 3))
     assert np.abs(shifts).mean() < 0.2 * (errors - shifts[:, None, None]).std()
+
+
+@pytest.mark.parametrize(("products", "quantised_products"), [(16, 0), (3, 2)])
+def test_a_transformer_on_a_convolutional_backbone_stays_in_floats(products, quantised_products, tmp_path):
+    g = GraphBuilder()
+    x = g.input("x", np.float32, [1, 4, 4, 4])
+    for _ in range(16):
+        x = g.op("Conv", x, g.weight("filters", np.eye(4, dtype=np.float32)[..., None, None]))
+    for _ in range(products):
+        x = g.op("MatMul", x, g.weight("matrix", np.eye(4, dtype=np.float32)))
+    g.output(x, "y", np.float32, [1, 4, 4, 4])
+    graph = ui.Graph.load(support.save(g.model(), tmp_path / "float.onnx"))
+    quantise(graph, [{"x": np.ones((1, 4, 4, 4), np.float32)}], 0, tmp_path / "int8.onnx")
+
+    stored = {tensor.name for tensor in onnx.load(tmp_path / "int8.onnx").graph.initializer if len(tensor.dims) > 1}
+    quantised = [name for name in stored if name.endswith("_quantized")]
+    assert sum(name.startswith("filters") for name in quantised) >= 15
+    assert sum(name.startswith("matrix") for name in quantised) == quantised_products

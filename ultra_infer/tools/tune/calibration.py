@@ -1,5 +1,6 @@
 """Quantising a graph to int8, calibrated on the inputs that it really gets."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,8 @@ from ultra_infer.ir.tensor import Array, TensorInfo
 
 _MAX_SAMPLES = 64
 _MAX_SAMPLE_BYTES = 2**29
+_FEWEST_LAYERS_OF_A_PART = 16
+"""A backbone has at least this many, and so has a transformer."""
 _LAYER_OPERATORS = ("Conv", "Gemm", "MatMul")
 
 
@@ -54,10 +57,17 @@ def quantise(graph: Graph, samples: Sequence[Mapping[str, Array]], float_share: 
 
 
 def _tensors_kept_in_floats(graph: Graph, float_share: float) -> set[str]:
-    """Rounding costs most in the first layers, and from the last layer on, where boxes and scores share a tensor."""
+    """Rounding costs most in the first layers, and from the last layer on, where boxes and scores share a tensor.
+
+    A transformer on top of a convolutional backbone, as in DETR, takes little of the time and would lose the most.
+    """
     nodes = graph.model.graph.node
     layers = [index for index, node in enumerate(nodes) if node.op_type in _LAYER_OPERATORS]
     if len(layers) < 2:
         raise UnsupportedError("it has too few layers to gain from int8")
+    backbone = list(itertools.takewhile(lambda index: nodes[index].op_type == "Conv", layers))
+    later_operators = [nodes[index].op_type for index in layers[len(backbone) :]]
+    if min(len(backbone), len(later_operators)) >= _FEWEST_LAYERS_OF_A_PART and "Conv" not in later_operators:
+        layers = backbone
     first_quantised = layers[int(len(layers) * float_share)]
     return {node.output[0] for node in (*nodes[:first_quantised], *nodes[layers[-1] :])}

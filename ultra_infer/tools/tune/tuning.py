@@ -95,7 +95,7 @@ def tune(
         calibrated_on=len(calibration_items),
         candidates=comparison.verdicts,
         chosen=chosen,
-        notes=_notes(space, comparison, len(judging_items)) + (chosen.warnings if chosen else []),
+        notes=_notes(space, comparison, len(judging_items), search.time_shares) + (chosen.warnings if chosen else []),
         time_shares=search.time_shares,
         confidence=confidence_in(metric, comparison.best_tallies) if comparison.best.is_lossy else None,
     )
@@ -146,7 +146,9 @@ def _write(deployment: Deployment, best: Configuration, output: Path) -> None:
         write_yaml(scratch, render(deployment, best, relative_to(output.parent)))
 
 
-def _notes(space: SearchSpace, comparison: Comparison, items_offered: int) -> list[str]:
+def _notes(
+    space: SearchSpace, comparison: Comparison, items_offered: int, time_shares: Mapping[str, float]
+) -> list[str]:
     """Return what the user should know about how far the result can be trusted."""
     notes = []
     metric = comparison.metric
@@ -160,7 +162,7 @@ def _notes(space: SearchSpace, comparison: Comparison, items_offered: int) -> li
         notes.append(f"the time ran out before {untried} of the candidates. Raise --seconds.")
 
     for role, config in comparison.best.graphs.items():
-        if space.stored_precision(role) == "int8":
+        if time_shares[role] and space.stored_precision(role) == "int8":
             notes.append(f"{role} is quantised already, so the errors are against that and not against the original")
         if config.shapes and space.tuning.items_are_graph_inputs:
             notes.append(f"{role} now takes only the shapes of these inputs. Remove `shapes` to lift that.")
