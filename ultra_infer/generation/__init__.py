@@ -8,7 +8,8 @@ A request passes through the modules in this order:
 3. The `scheduler` decides which jobs run, finds their KV caches in the `prefix_cache`, and runs their `steps` on the
    `decoder`.
 4. `token_picker` chooses each token, by `sampling` on the host or by `sampler_graph` on the device. `constraint`
-   holds the choice to one of the `grammars`, `token_rules` forbid tokens, and `speculation` drafts tokens ahead.
+   holds the choice to one of the `grammars`, `token_rules` forbid tokens, and `speculation` drafts tokens ahead,
+   from `prompt_lookup` or a `draft_model`.
 5. `answer_reader` collects the tokens, `answer` turns them into text, which `answer_parser` splits into reasoning,
    text and tool calls, and `stream` hands those to the caller.
 """
