@@ -16,6 +16,8 @@ _LARGEST_LEVEL = 127
 _LEVEL = np.float32(1 / _LARGEST_LEVEL)
 _STANDARD_SCALE = np.float32(4 / _LARGEST_LEVEL)
 """Rounding normally distributed values to a byte loses least if they are clipped at about four standard deviations."""
+_WIDENING_FOR_A_FIXED_SCALE = 3
+"""A scale for each token is more exact, and costs a pass over the outputs. Only an MLP has more for each input."""
 _OPSET_WITH_AXES_AS_INPUT = 18
 
 
@@ -55,7 +57,8 @@ class _ProductRewriter:
         view = viewed_as_bytes(self._initialisers[by_row.weight], by_row.shape)
         self.views[view.name] = view
         weight = new.op("Transpose", view.name, perm=[1, 0])
-        if by_row.has_standard_input:
+        outputs, inputs = by_row.shape
+        if by_row.has_standard_input and outputs > _WIDENING_FOR_A_FIXED_SCALE * inputs:
             levels = new.op("QuantizeLinear", node.input(0), _STANDARD_SCALE, _ZERO_POINT)
             return new.giving(_multiply(new, levels, _STANDARD_SCALE, weight, by_row.scale, _ZERO_POINT))
         return new.giving(self._multiply_by_token(new, node.input(0), weight, by_row.scale, _ZERO_POINT))
