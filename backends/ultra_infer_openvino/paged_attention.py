@@ -99,7 +99,8 @@ def find_paged_decoder(graph: ui.Graph) -> PagedDecoder | None:
     if any(name in past_names for node in marked.nodes() for name in node.input):
         return None
     _remove(marked.model.graph.input, past_names)
-    return PagedDecoder(marked.with_model(marked.model), spec, tuple(layers))
+    without_cache = marked.with_model(marked.model)  # A new Graph has nothing cached from before the removal.
+    return PagedDecoder(without_cache, spec, tuple(layers))
 
 
 def _remove(values: Any, names: set[str]) -> None:

@@ -18,7 +18,7 @@ DRAFT = "draft"
 """The role of its graph."""
 
 PRIOR_CHANCES = (0.3, 0.45, 0.65, 0.8, 0.95)
-"""The chance of a guess by its kind, which is the fifth of 0 to 1 that holds the draft model's own probability."""
+"""The chance that a guess is right if the draft model gives it a probability of 0 to 0.2, 0.2 to 0.4, and so on."""
 
 _SLOTS = 64
 _MOST_TOKENS_IN_A_STEP = 256

@@ -12,6 +12,8 @@ _RESUMED = 0
 _LONGEST_MATCH = len(PRIOR_CHANCES) - 1
 _NGRAM_SIZES = (3, 2)
 _LONGEST_DEPARTURE = 6
+_QUOTATION_WINDOW = 24
+"""For this many tokens after a long match, its quotation may be taken up again."""
 
 
 class PromptLookup:
@@ -31,12 +33,13 @@ class PromptLookup:
         if matched == _LONGEST_MATCH:
             self._quotation = (source, len(tokens))
 
+        resumes_quotation = self._resumes_quotation(source, len(tokens))
         guesses = []
         for offset, token in enumerate(tokens[source : source + count]):
             if token < 0:  # It is a part of an image.
                 break
             kind = min(matched + offset, _LONGEST_MATCH)
-            if self._resumes_quotation(source, len(tokens)) and kind < _LONGEST_MATCH:
+            if resumes_quotation and kind < _LONGEST_MATCH:
                 kind = _RESUMED if offset == 0 else _LONGEST_MATCH
             guesses.append(Guess(token, kind))
         return guesses
@@ -47,7 +50,10 @@ class PromptLookup:
         if self._quotation is not None:
             source, end = self._quotation
             # The quotation may go on where it was left, or have gone on through a whole draft.
-            sources += [*range(source + 1, source + len(tokens) - end + _LONGEST_DEPARTURE)][-4 * _LONGEST_DEPARTURE :]
+            tokens_since = len(tokens) - end
+            search_end = source + tokens_since + _LONGEST_DEPARTURE
+            search_start = max(source + 1, search_end - _QUOTATION_WINDOW)
+            sources += range(search_start, search_end)
 
         best = (len(tokens), 0)
         for candidate in sources:
@@ -62,7 +68,7 @@ class PromptLookup:
             return False
         quoted_source, quoted_end = self._quotation
         drift = (source - quoted_source) - (end - quoted_end)
-        return abs(drift) <= _LONGEST_DEPARTURE // 2 and end - quoted_end <= 4 * _LONGEST_DEPARTURE
+        return abs(drift) <= _LONGEST_DEPARTURE // 2 and end - quoted_end <= _QUOTATION_WINDOW
 
     def _index(self, tokens: Sequence[int]) -> None:
         """Record the n-grams that have gained a following token since the last call."""

@@ -58,7 +58,7 @@ class Drafter:
         costs = self._costs.up_to(longest if self._model else len(guesses))
         length, speed = _best_length(_chances(guesses, self._lookup_rates), costs)
 
-        if self._model and self._promise_of_more_guesses([], costs) > speed:
+        if self._model and self._best_speed_with_more_guesses([], costs) > speed:
             self._ask_model(self._model, tokens, owner, sampler, costs)
             model_length, model_speed = _best_length(_chances(self._model_guesses, self._model_rates), costs)
             if model_speed > speed:
@@ -90,13 +90,13 @@ class Drafter:
                 chances = _chances(self._model_guesses, self._model_rates)
                 spent = len(chances) * self._cost_of_a_guess()
                 _, speed = _best_length(chances, [cost + spent for cost in costs])
-                if self._promise_of_more_guesses(chances, costs) <= speed:
+                if self._best_speed_with_more_guesses(chances, costs) <= speed:
                     return
         except UltraInferError as error:  # The text may be longer than the draft model's context.
             logger.info("This answer goes on without the draft model, which has failed: %s", error)
             self._model = None
 
-    def _promise_of_more_guesses(self, chances: Sequence[float], costs: Sequence[float]) -> float:
+    def _best_speed_with_more_guesses(self, chances: Sequence[float], costs: Sequence[float]) -> float:
         """Return the best speed with more of the draft model's guesses than those that have these chances."""
         still_possible = len(costs) - 1 - len(chances)
         expected = _expected_tokens([*chances, *[self._overall_model_rate.chance(0)] * still_possible])

@@ -1,7 +1,7 @@
 """What it costs a decoder to check a draft, as measured while it runs. That differs by engine, precision and device."""
 
 from collections import deque
-from statistics import median
+from statistics import median, median_low
 
 _KEPT_SAMPLES = 5
 _ASSUMED_COST_OF_A_TOKEN = 0.1
@@ -20,7 +20,6 @@ class StepCosts:
         self._plain_seconds: deque[float] = deque(maxlen=_KEPT_SAMPLES)
         self._samples: dict[int, deque[float]] = {}
         """The recent costs of each length of draft."""
-        self._costs: dict[int, float] = {}
         self._last_measured: dict[int, int] = {}
         self._steps = 0
 
@@ -32,13 +31,11 @@ class StepCosts:
         elif self._plain_seconds:
             samples = self._samples.setdefault(draft_length, deque(maxlen=_KEPT_SAMPLES))
             samples.append(self.in_steps(seconds))
-            # Noise only ever adds time, and so does an engine's first step of a new size.
-            self._costs[draft_length] = sorted(samples)[(len(samples) - 1) // 2]
             self._last_measured[draft_length] = self._steps
 
         for length, step in list(self._last_measured.items()):
             if self._steps - step > _STEPS_UNTIL_FORGOTTEN:
-                del self._samples[length], self._costs[length], self._last_measured[length]
+                del self._samples[length], self._last_measured[length]
 
     def in_steps(self, seconds: float) -> float:
         """Return a time as a multiple of a plain step's. It is 0 until one has been measured."""
@@ -52,6 +49,7 @@ class StepCosts:
             if len(self._samples.get(length, ())) < 2:
                 costs.append(costs[-1] + growth)
                 continue
-            costs.append(max(self._costs[length], 1.0))
+            # Noise only ever adds time, and so does an engine's first step of a new size.
+            costs.append(max(median_low(self._samples[length]), 1.0))
             growth = max((costs[-1] - 1) / length, 0.0)
         return costs

@@ -18,7 +18,7 @@ from ultra_infer.ir.tensor import Array
 _MOST_UNEVEN_NORM = 3
 """The largest ratio of a norm's RMS weight to its median weight at which the weight moves into the projections.
 
-There it would magnify the rounding of every feature, and not only that of the few that it is large for.
+Folded into the projections, a few large weights would magnify the rounding error of every feature.
 """
 
 
@@ -71,7 +71,7 @@ def find_residual_stream(
         for norm in norms
         if norm.input[0] in residuals
         and norm.output[0] in read_only_by_projections
-        and _is_even(vectors[norm.input[1]])
+        and _is_even_enough_to_fold(vectors[norm.input[1]])
     }
     return ResidualStream(widths if norm_weights else {}, norm_weights)
 
@@ -104,5 +104,5 @@ def _read_only_by(graph: onnx.GraphProto, outputs: Collection[str]) -> set[str]:
     return names - {value.name for value in graph.output}
 
 
-def _is_even(weight: Array) -> bool:
+def _is_even_enough_to_fold(weight: Array) -> bool:
     return bool(np.sqrt(np.mean(np.square(weight))) <= _MOST_UNEVEN_NORM * np.median(np.abs(weight)))

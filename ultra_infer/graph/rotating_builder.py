@@ -130,7 +130,7 @@ class _RotatedWriter:
         self._rotated: dict[str, str] = {}
         """The tensors that have been written in the stream's rotation."""
         self._widths_of_unwritten: dict[str, int] = {}
-        """Those of them that have been written only so."""
+        """The width of each rotated tensor that does not exist under its plain name yet."""
         self._rotated_inputs: dict[tuple[str, type], str] = {}
         self._results_of_attention: set[str] = set()
 

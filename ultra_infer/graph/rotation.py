@@ -104,6 +104,9 @@ def _hartley(size: int) -> Array:
 
 
 def _signs(count: int) -> Array:
-    """Return ones with signs that look random, and are always the same. They keep a constant vector from a peak."""
+    """Return ones with signs that look random, and are always the same.
+
+    Without them, a Hadamard matrix would turn a constant vector into a single large feature.
+    """
     random_bytes = np.frombuffer(hashlib.shake_128(str(count).encode()).digest(count), np.uint8)
     return np.where(random_bytes % 2, 1.0, -1.0)

@@ -226,7 +226,7 @@ class Model(nn.LanguageModel):
         config = self.config
         graph = scope.graph
         if scope.precision == "int4":
-            kept = self._few_layers_kept_at_int8(scope) if scope.centres_int4 else self._layers_kept_at_int8()
+            kept = self._layers_kept_at_int8_on_a_cpu(scope) if scope.centres_int4 else self._layers_kept_at_int8()
             scope = scope.keeping_int8(kept)
 
         inputs = nn.DecoderInputs(graph)
@@ -292,8 +292,8 @@ class Model(nn.LanguageModel):
         down_projections = [(f"layers.{layer}.{self.down_projection}", config.mlp_size) for layer in reversed(layers)]
         return self._within_share(_SHARE_KEPT_AT_INT8, [*down_projections[:2], *qkv_projections, *down_projections[2:]])
 
-    def _few_layers_kept_at_int8(self, scope: nn.NameScope) -> list[str]:
-        """Do the same from what the weights show, with which a smaller share will do.
+    def _layers_kept_at_int8_on_a_cpu(self, scope: nn.NameScope) -> list[str]:
+        """Return the projections that keep 8 bits in a CPU's int4 model. They are chosen by reading the weights.
 
         The values lose more than the queries and the keys. The MLPs that lose most are the few that write massive
         activations, and those have weights that stand far out.

@@ -217,14 +217,14 @@ class Comparison:
         tallies: list[Tally] = []
         self._add_tallies(process, tallies, _ITEMS_FOR_A_LOSER)
         count = self._items_to_time(candidate)
-        times, ratios = self._time_beside_best(process, count, could_win=not self._cannot_pass(tallies))
+        times, ratios = self._time_beside_best(process, count, could_win=self._can_still_pass(tallies))
         low_ratio, ratio, _ = statistics.quantiles(ratios, n=4, method="inclusive")
         is_fast_enough = (ratio > MIN_SPEEDUP and low_ratio > 1) or self.winner is None
         if is_fast_enough:
             self._add_tallies(process, tallies, len(self.items))
 
         error = self.metric.error(tallies)
-        passes = error <= self.metric.limit if len(tallies) == len(self.items) else not self._cannot_pass(tallies)
+        passes = self._can_still_pass(tallies)
         has_won = passes and is_fast_enough
         if has_won:
             self.best_tallies = tallies
@@ -243,15 +243,15 @@ class Comparison:
     def _add_tallies(self, process: CandidateProcess, tallies: list[Tally], count: int) -> None:
         """Judge further inputs until `count` have a tally. After the first few, stop once the gate is out of reach."""
         for index in range(len(tallies), min(count, len(self.items))):
-            if index >= _ITEMS_FOR_A_LOSER and self._cannot_pass(tallies):
+            if index >= _ITEMS_FOR_A_LOSER and not self._can_still_pass(tallies):
                 return
             answer = process.call(LoadedCandidate.answer, self.items[index], self._hints[index])
             tallies.append(self._compare(answer, self._reference_answers[index]))
 
-    def _cannot_pass(self, tallies: Sequence[Tally]) -> bool:
-        """Return whether the error would be too large even with no error on the inputs that are left."""
+    def _can_still_pass(self, tallies: Sequence[Tally]) -> bool:
+        """Return whether the error is within the limit, if the inputs that have no tally yet add none."""
         flawless = [(0.0, units) for _, units in self.best_tallies[len(tallies) :]]
-        return self.metric.error([*tallies, *flawless]) > self.metric.limit
+        return self.metric.error([*tallies, *flawless]) <= self.metric.limit
 
     def _compare(self, got: Any, expected: Any) -> Tally:
         with failing_the_item("comparing two answers"):
