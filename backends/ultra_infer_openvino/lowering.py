@@ -85,7 +85,6 @@ def make_stateful(model: Any, spec: ui.StateSpec) -> Any:
     ov = engine.module()
     beam_index = ov.opset13.parameter([-1], np.int32, name=BEAM_INDEX)
     beam_index.output(0).set_names({BEAM_INDEX})
-    batch_size = ov.opset13.shape_of(beam_index)
 
     pasts = []
     presents = []
@@ -93,8 +92,9 @@ def make_stateful(model: Any, spec: ui.StateSpec) -> Any:
     for tensor in spec.tensors:
         past = model.input(tensor.input).get_node()
         present = model.output(tensor.output).get_node()
-        variable = _variable_like(past, tensor.input)
-        _read_from_variable(past, variable, beam_index, batch_size)
+        variable, rows = new_cache_variable(tensor.input, past.get_partial_shape(), past.get_element_type(), beam_index)
+        for reader in past.output(0).get_target_inputs():
+            reader.replace_source_output(rows.output(0))
         assignments.append(ov.opset13.assign(present.input_value(0).get_node(), variable))
         pasts.append(past)
         presents.append(present)
@@ -116,27 +116,21 @@ def simplify_attention(model: Any) -> Any:
     return model
 
 
-def _variable_like(past: Any, name: str) -> Any:
-    """Return a new variable with the shape and type of a past input."""
+def new_cache_variable(name: str, shape: Any, element_type: Any, beam_index: Any) -> tuple[Any, Any]:
+    """Return a variable for a cache tensor, and a node that reads its rows at `beam_index`. It starts empty."""
     ov = engine.module()
+    ops = ov.opset13
     info = ov.op.util.VariableInfo()
-    info.data_shape = past.get_partial_shape()
-    info.data_type = past.get_element_type()
+    info.data_shape = shape
+    info.data_type = element_type
     info.variable_id = name
-    return ov.op.util.Variable(info)
+    variable = ov.op.util.Variable(info)
 
-
-def _read_from_variable(past: Any, variable: Any, beam_index: Any, batch_size: Any) -> None:
-    """Make the nodes that read a past input read the variable's rows at `beam_index`. It starts with no positions."""
-    ops = engine.module().opset13
-    shape = past.get_partial_shape()
     heads = shape[_HEADS_AXIS].get_length()
     head_size = shape[_HEAD_SIZE_AXIS].get_length()
-    empty_shape = ops.concat([batch_size, np.array([heads, 0, head_size], np.int64)], axis=0)
+    empty_shape = ops.concat([ops.shape_of(beam_index), np.array([heads, 0, head_size], np.int64)], axis=0)
     cache = ops.read_value(ops.broadcast(np.float32(0), empty_shape), variable)
-    selected_rows = ops.gather(cache, beam_index, axis=np.int64(0))
-    for reader in past.output(0).get_target_inputs():
-        reader.replace_source_output(selected_rows.output(0))
+    return variable, ops.gather(cache, beam_index, axis=np.int64(0))
 
 
 def _repeat_heads_by_broadcast(attention: Any) -> None:

@@ -15,6 +15,7 @@ import onnx
 import ultra_infer as ui
 from ultra_infer.graph import Node, Replacement, cached_attention, pruned, replace_nodes
 from ultra_infer_openvino import engine
+from ultra_infer_openvino.lowering import new_cache_variable
 
 PAST_LENGTHS = "paged/past_lengths"
 TOKEN_STARTS = "paged/token_starts"
@@ -172,14 +173,8 @@ def _new_paged_attention(heads: int, head_size: int) -> Any:
         return ops.transpose(ops.gather(table, ops.add(tokens, positions), np.int64(0)), heads_first)
 
     def extend_cache(name: str) -> tuple[Any, Any]:
-        info = ov.op.util.VariableInfo()
-        info.data_shape = ov.PartialShape([-1, heads, -1, head_size])
-        info.data_type = ov.Type.f32
-        info.variable_id = name
-        variable = ov.op.util.Variable(info)
-        empty_shape = ops.concat([ops.shape_of(beam_index), np.array([heads, 0, head_size])], axis=0)
-        past = ops.read_value(ops.broadcast(np.float32(0), empty_shape), variable)
-        present = ops.concat([ops.gather(past, beam_index, np.int64(0)), project()], axis=2)
+        variable, past = new_cache_variable(name, ov.PartialShape([-1, heads, -1, head_size]), ov.Type.f32, beam_index)
+        present = ops.concat([past, project()], axis=2)
         return present, ops.assign(present, variable)
 
     keys, keep_keys = extend_cache("past_key_values.0.keypresent.0.key")

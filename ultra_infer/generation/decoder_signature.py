@@ -16,6 +16,8 @@ LOGITS = "logits"
 """The output of [batch, positions, vocabulary]."""
 CACHE_SWITCH = "use_cache_branch"
 """An input of the decoders that Optimum has merged from two graphs, one with a KV cache and one without."""
+PREFILL_CHUNK = 256
+"""The most tokens in a usual step. Attention's memory grows with it, and a stop is heard only between steps."""
 
 _IMAGE_TOKEN = -1
 """The id that tells the graph to take a position's embedding from `IMAGE_ROWS`."""

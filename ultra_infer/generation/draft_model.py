@@ -7,7 +7,7 @@ from statistics import median
 
 import numpy as np
 
-from ultra_infer.generation.decoder_signature import LOGITS, DecoderSignature
+from ultra_infer.generation.decoder_signature import LOGITS, PREFILL_CHUNK, DecoderSignature
 from ultra_infer.generation.guesses import Guess
 from ultra_infer.generation.prefix_cache import CacheLimits, CacheOwner, PrefixCache, PrefixEntry
 from ultra_infer.generation.sampling import Sampler
@@ -21,7 +21,6 @@ PRIOR_CHANCES = (0.3, 0.45, 0.65, 0.8, 0.95)
 """The chance that a guess is right if the draft model gives it a probability of 0 to 0.2, 0.2 to 0.4, and so on."""
 
 _SLOTS = 64
-_MOST_TOKENS_IN_A_STEP = 256
 _KEPT_TIMINGS = 9
 
 
@@ -56,8 +55,8 @@ class DraftModel:
         entry = self._cache.attach(owner, text[:-1], [owner])
         self._cache.make_room([owner], len(text))
         unread = text[len(entry.tokens) :]
-        if len(unread) > _MOST_TOKENS_IN_A_STEP:
-            self._read(entry, unread[:_MOST_TOKENS_IN_A_STEP])
+        if len(unread) > PREFILL_CHUNK:
+            self._read(entry, unread[:PREFILL_CHUNK])
             return
 
         while True:

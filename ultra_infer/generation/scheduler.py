@@ -14,13 +14,13 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 
-from ultra_infer.generation.decoder_signature import CACHE_SWITCH, DecoderSignature
+from ultra_infer.generation.decoder_signature import CACHE_SWITCH, PREFILL_CHUNK, DecoderSignature
 from ultra_infer.generation.draft_model import DraftModel
 from ultra_infer.generation.generation_job import GenerationJob
 from ultra_infer.generation.jobs import Job
 from ultra_infer.generation.prefix_cache import CacheLimits, PrefixCache, PrefixEntry, common_prefix_length
 from ultra_infer.generation.step_costs import StepCosts
-from ultra_infer.generation.steps import PREFILL_CHUNK, DecoderSteps
+from ultra_infer.generation.steps import DecoderSteps
 from ultra_infer.runtime.runtime import Runtime
 
 logger = logging.getLogger(__name__)

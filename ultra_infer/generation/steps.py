@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ultra_infer.contract.buffer import Buffer
-from ultra_infer.generation.decoder_signature import LOGITS, DecoderSignature
+from ultra_infer.generation.decoder_signature import LOGITS, PREFILL_CHUNK, DecoderSignature
 from ultra_infer.generation.device_sampler import DeviceSampler, Settings
 from ultra_infer.generation.generation_job import GenerationJob
 from ultra_infer.generation.jobs import Job
@@ -14,9 +14,6 @@ from ultra_infer.generation.prefix_cache import PrefixEntry
 from ultra_infer.generation.step_costs import StepCosts
 from ultra_infer.ir.tensor import Array
 from ultra_infer.runtime.checked_state import CheckedState
-
-PREFILL_CHUNK = 256
-"""The most tokens in a usual step. Attention's memory grows with it, and a stop is heard only between steps."""
 
 
 class DecoderSteps:

@@ -53,10 +53,28 @@ def _round_to_4_bits(blocks: Array) -> Quantised:
     low = blocks.min(axis=0, initial=0)
     high = blocks.max(axis=0, initial=0)
 
-    # These, and the arrays made from them, are [ranges, blocks]. Each range is centred on the block's values.
+    # Each range is centred on the block's values.
     step_sizes = _ones_for_zeros((high - low) / _INT4_MAX_LEVEL) * _INT4_RANGE_FACTORS[:, None]
     zero_points = np.rint(_INT4_MAX_LEVEL / 2 - (high + low) / 2 / step_sizes).clip(0, _INT4_MAX_LEVEL)
+    return _round_in_best_range(blocks, step_sizes, zero_points)
 
+
+def _round_to_4_bits_around_the_middle(blocks: Array) -> Quantised:
+    """Do as `_round_to_4_bits` does with a zero point of 8, which an engine need not read.
+
+    There is one more level below that than above it, so the scale takes the sign that puts a block's peak there.
+    """
+    low = blocks.min(axis=0)
+    high = blocks.max(axis=0)
+    peaks = np.where(high > -low, high, low)
+    peaks[peaks == 0] = 1
+    step_sizes = peaks / -_LEVELS_OF_THE_PEAK[:, None]
+    rounded = _round_in_best_range(blocks, step_sizes, np.full_like(step_sizes, INT4_MIDDLE))
+    return Quantised(rounded.levels, rounded.scales, np.array(INT4_MIDDLE))
+
+
+def _round_in_best_range(blocks: Array, step_sizes: Array, zero_points: Array) -> Quantised:
+    """Round each block in the range that leaves the least squared error. The ranges are [ranges, blocks]."""
     # For offsets q and values x, the scale with the least squared error is (q . x) / (q . q).
     # It leaves the error (x . x) - scale * (q . x), so the range with the largest scale * (q . x) wins.
     offsets_dot_values = []
@@ -71,32 +89,7 @@ def _round_to_4_bits(blocks: Array) -> Quantised:
 
     best = (best_ranges, np.arange(blocks.shape[1]))  # This index picks each block's best range.
     levels = _offsets_from_zero_point(blocks, step_sizes[best], zero_points[best]) + zero_points[best]
-    return Quantised(levels, _ones_for_zeros(scales[best]), zero_points[best])
-
-
-def _round_to_4_bits_around_the_middle(blocks: Array) -> Quantised:
-    """Do as `_round_to_4_bits` does with a zero point of 8, which an engine need not read.
-
-    There is one more level below that than above it, so the scale takes the sign that puts a block's peak there.
-    """
-    low = blocks.min(axis=0)
-    high = blocks.max(axis=0)
-    peaks = np.where(high > -low, high, low)
-    peaks[peaks == 0] = 1
-    zero_point = np.float32(INT4_MIDDLE)
-
-    best_offsets = np.zeros_like(blocks)
-    best_scales = np.ones_like(peaks)
-    best_gains = np.zeros_like(peaks)
-    for level in _LEVELS_OF_THE_PEAK:
-        offsets = _offsets_from_zero_point(blocks, peaks / -level, np.asarray(zero_point))
-        correlations = np.einsum("ij,ij->j", offsets, blocks)
-        scales = correlations / _ones_for_zeros(np.einsum("ij,ij->j", offsets, offsets))
-        is_better = scales * correlations > best_gains
-        np.copyto(best_offsets, offsets, where=is_better)
-        np.copyto(best_scales, scales, where=is_better)
-        np.copyto(best_gains, scales * correlations, where=is_better)
-    return Quantised(best_offsets + zero_point, best_scales, np.array(INT4_MIDDLE))
+    return Quantised(levels, np.where(scales[best] == 0, np.float32(1), scales[best]), zero_points[best])
 
 
 def _offsets_from_zero_point(blocks: Array, step_size: Array, zero_point: Array) -> Array:

@@ -10,7 +10,6 @@ import numpy as np
 
 from ultra_infer.contract.state import StateSpec, StateTensor
 from ultra_infer.graph.attention import write_biased_mask, write_mask, write_positions
-from ultra_infer.graph.rotating_builder import RotatingBuilder
 from ultra_infer.nn.decoder import DecoderInputs
 from ultra_infer.nn.encoder import self_attention
 from ultra_infer.nn.name_scope import NameScope
@@ -29,7 +28,7 @@ def attend(
 
     `size` is the width of all heads together. Give `tokens` where queries and keys have one fixed number of them.
     """
-    if isinstance(scope.graph, RotatingBuilder):  # Such a graph's opset has attention as one node.
+    if scope.rotates_weights:  # Such a graph's opset has attention as one node.
         return self_attention(scope, query, key, value, mask=None, heads=heads)
 
     head_size = size // heads

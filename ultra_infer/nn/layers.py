@@ -4,7 +4,6 @@ from dataclasses import KW_ONLY, dataclass
 
 import numpy as np
 
-from ultra_infer.graph.rotating_builder import RotatingBuilder
 from ultra_infer.nn.activations import Activation, activate
 from ultra_infer.nn.name_scope import NameScope
 from ultra_infer.nn.projections import Projection
@@ -27,7 +26,7 @@ class Linear:
 
     def __call__(self, x: str) -> str:
         scope = self.scope
-        if scope.scales_by_channel and isinstance(scope.graph, RotatingBuilder):
+        if scope.scales_by_channel and scope.rotates_weights:
             return Projection(scope, self.in_features, self.out_features, bias=self.bias)(x)
         matrix = scope.read("weight", self.out_features, self.in_features)
         x = scope.op("MatMul", x, scope.weight("weight", matrix.T))

@@ -7,6 +7,7 @@ from typing import Any, Self
 
 from ultra_infer.graph import GraphBuilder
 from ultra_infer.graph.builder import Operand
+from ultra_infer.graph.rotating_builder import RotatingBuilder
 from ultra_infer.ir.tensor import Array
 from ultra_infer.nn.weights import Weights
 
@@ -31,6 +32,11 @@ class NameScope:
     """Whether quantised projections have eight bits and a scale for each output, and not one for each block."""
     centres_int4: bool = False
     """Whether int4 weights go without zero points, and keep fewer layers at int8, which decodes faster on a CPU."""
+
+    @property
+    def rotates_weights(self) -> bool:
+        """Whether the graph stores its projections and embeddings rotated, in int8."""
+        return isinstance(self.graph, RotatingBuilder)
 
     def __truediv__(self, child: str | int) -> Self:
         name = _join(self.name, child)

@@ -108,7 +108,7 @@ class Embedding:
         values = scope.read("weight", rows, size)
         self._table: Matrix | _RotatedTable
         with scope.naming():
-            if isinstance(scope.graph, RotatingBuilder) and can_rotate(size):
+            if scope.rotates_weights and can_rotate(size):
                 self._table = _RotatedTable(scope.graph, values)
             else:
                 self._table = Matrix(scope.graph, values, storage)

@@ -15,6 +15,7 @@ from ultra_infer.generation.chat_template import ChatTemplate
 from ultra_infer.generation.config import GenerationConfig, GenerationFields, stated_config
 from ultra_infer.generation.constraint import GrammarCompiler
 from ultra_infer.generation.decoder import DecoderRuntime
+from ultra_infer.generation.decoder_signature import PREFILL_CHUNK
 from ultra_infer.generation.images import LONGEST_SIDE, VISION, ImageEncoder
 from ultra_infer.generation.prompts import Prompt, Prompter
 from ultra_infer.generation.results import Generation
@@ -23,7 +24,6 @@ from ultra_infer.generation.session import Session
 from ultra_infer.generation.shared_model import SharedLanguageModel
 from ultra_infer.generation.source_encoder import TextSourceEncoder
 from ultra_infer.generation.source_prompts import SourcePrompter, checkpoint_defaults, forced_tokens, start_token
-from ultra_infer.generation.steps import PREFILL_CHUNK
 from ultra_infer.generation.stream import Deltas, OnStats, OnToken, Stream
 from ultra_infer.ir.tensor import Array
 from ultra_infer.media.image import ChannelOrder, ImageLike

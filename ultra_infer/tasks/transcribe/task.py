@@ -13,8 +13,8 @@ import numpy as np
 from ultra_infer.base.errors import InputError, ModelError
 from ultra_infer.base.settings import SettingError, parse_settings
 from ultra_infer.generation.decoder import DecoderRuntime
+from ultra_infer.generation.decoder_signature import PREFILL_CHUNK
 from ultra_infer.generation.source_encoder import SourceEncoder
-from ultra_infer.generation.steps import PREFILL_CHUNK
 from ultra_infer.ir.tensor import Array
 from ultra_infer.media import audio
 from ultra_infer.nn import DECODER, ENCODER

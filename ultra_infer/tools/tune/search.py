@@ -40,8 +40,7 @@ class Search:
         self._reference = comparison.best
         self._calibration_items = calibration_items
         self._scratch = scratch
-        self._int8_verdicts: dict[tuple[object, ...], Verdict] = {}
-        """With these, a step that was cut short goes on where it was."""
+        self._earlier_verdicts: dict[tuple[object, ...], Verdict] = {}
 
         # A decoder steps through its State, where the profile cannot see it. It has the time that is left over.
         measured = comparison.profile.time_shares
@@ -92,6 +91,14 @@ class Search:
     def _try(self, role: str, **changes: Any) -> bool:
         """Try the best configuration so far with one graph changed. Return whether that is the new best."""
         return self._comparison.try_candidate(self._comparison.best.with_graph(role, **changes))
+
+    def _try_once(self, role: str, **changes: Any) -> Verdict:
+        """Do as `_try` does, and return the verdict. A step that was cut short gets its earlier verdicts again."""
+        key = (role, *changes.items())
+        if key not in self._earlier_verdicts:
+            self._try(role, **changes)
+            self._earlier_verdicts[key] = self._comparison.verdicts[-1]
+        return self._earlier_verdicts[key]
 
     def _reach_fixed_settings(self) -> bool:
         """Find a first candidate that has what the flags ask for in every graph. Return False if none passes."""
@@ -170,11 +177,9 @@ class Search:
                 speedup_to_beat = comparison.speedup * MIN_SPEEDUP
                 if comparison.must_wait():
                     return
-                changes = {"backend": backend, "precision": precision, "calibrated": path, "float_share": float_share}
-                if (role, *changes.values()) not in self._int8_verdicts:
-                    self._try(role, **changes)
-                    self._int8_verdicts[role, *changes.values()] = comparison.verdicts[-1]
-                verdict = self._int8_verdicts[role, *changes.values()]
+                verdict = self._try_once(
+                    role, backend=backend, precision=precision, calibrated=path, float_share=float_share
+                )
                 is_too_inexact = (verdict.error or 0) > comparison.metric.limit
                 if is_too_inexact:
                     break
