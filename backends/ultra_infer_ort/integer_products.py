@@ -53,10 +53,12 @@ class _ProductRewriter:
         by_row = row_projection(node)
         if by_row is None or by_row.weight not in self._initialisers or self._initialisers[by_row.weight].int32_data:
             return None
-        # The engine frees this view once it has packed it, while an embedding's look-up goes on reading the table.
-        view = viewed_as_bytes(self._initialisers[by_row.weight], by_row.shape)
-        self.views[view.name] = view
-        weight = new.op("Transpose", view.name, perm=[1, 0])
+        weight = by_row.weight
+        if not by_row.is_transposed:
+            # The engine frees this view once it has packed it, while an embedding's look-up goes on reading the table.
+            view = viewed_as_bytes(self._initialisers[weight], by_row.shape)
+            self.views[view.name] = view
+            weight = new.op("Transpose", view.name, perm=[1, 0])
         outputs, inputs = by_row.shape
         if by_row.has_standard_input and outputs > _WIDENING_FOR_A_FIXED_SCALE * inputs:
             levels = new.op("QuantizeLinear", node.input(0), _STANDARD_SCALE, _ZERO_POINT)

@@ -107,8 +107,12 @@ def _fuse_projections(graph: ui.Graph, round_activations: bool) -> ui.Graph:
             return None
         new = Replacement(node)
         scales = new.op("Expand", new.op("Reshape", projection.scale, [rows, 1]), [rows, columns // block])
-        operands = [node.input(0), add_as_bytes(projection.weight, [rows, columns // block, block]), scales]
-        return new.giving(write_product(new, operands, projection.shape, 8, block))
+        blocks = [rows, columns // block, block]
+        if projection.is_transposed:
+            weight = new.op("Reshape", new.op("Transpose", projection.weight, perm=[1, 0]), blocks)
+        else:
+            weight = add_as_bytes(projection.weight, blocks)
+        return new.giving(write_product(new, [node.input(0), weight, scales], projection.shape, 8, block))
 
     fused_graph = replace_nodes(graph, lambda node: fuse_blocks(node) or fuse_rows(node))
     if fused_graph is graph:

@@ -22,16 +22,31 @@ _LARGEST_OFFSET = 127
 
 
 class RowMatrix:
-    """A weight matrix of [outputs, inputs]. Making one rounds `values` and writes them into the graph."""
+    """A weight matrix of [outputs, inputs]. Making one rounds `values` and writes them into the graph.
+
+    It is stored transposed, as an integer product reads it, so that loading it takes no second copy.
+    """
 
     def __init__(self, g: GraphBuilder, values: Array) -> None:
-        largest = np.maximum(values.max(axis=1), -values.min(axis=1))
-        scales = np.where(largest > 0, largest / _LARGEST_OFFSET, 1).astype(np.float32)
-        levels = values / scales[:, None]
-        np.rint(levels, out=levels)
-        levels += INT8_ZERO_POINT
+        levels, scales = _round_rows(values)
         self._g = g
-        self._weight = g.weight("weight", levels.astype(np.uint8))
+        self._weight = g.weight("weight", np.ascontiguousarray(levels.T))
+        self._scale = g.weight("scale", scales)
+        self._zero_point = g.weight("zero", np.full(len(values), INT8_ZERO_POINT, np.uint8))
+
+    def project(self, x: str) -> str:
+        """Write the product of `x`, [..., inputs], with the transposed matrix. Return the result, [..., outputs]."""
+        g = self._g
+        return g.op("MatMul", x, g.op("DequantizeLinear", self._weight, self._scale, self._zero_point, axis=1))
+
+
+class RowTable:
+    """Like `RowMatrix`, but stored as [outputs, inputs], so that its rows can be looked up too."""
+
+    def __init__(self, g: GraphBuilder, values: Array) -> None:
+        levels, scales = _round_rows(values)
+        self._g = g
+        self._weight = g.weight("weight", levels)
         self._scale = g.weight("scale", scales)
         self._zero_point = g.weight("zero", np.full(len(values), INT8_ZERO_POINT, np.uint8))
 
@@ -49,9 +64,19 @@ class RowMatrix:
         return g.op("Mul", g.op("Sub", levels, float(INT8_ZERO_POINT)), scales)
 
 
+def _round_rows(values: Array) -> tuple[Array, Array]:
+    """Return the levels of a matrix, and the scale of each row."""
+    largest = np.maximum(values.max(axis=1), -values.min(axis=1))
+    scales = np.where(largest > 0, largest / _LARGEST_OFFSET, 1).astype(np.float32)
+    levels = values / scales[:, None]
+    np.rint(levels, out=levels)
+    levels += INT8_ZERO_POINT
+    return levels.astype(np.uint8), scales
+
+
 @dataclass(frozen=True)
 class RowProjection:
-    """The parts of a MatMul with the transpose of stored bytes, which lie around 128 and have a scale for each row."""
+    """The parts of a MatMul with stored bytes, which lie around 128 and have a scale for each output."""
 
     weight: str
     """The name of the stored bytes."""
@@ -59,19 +84,28 @@ class RowProjection:
     """The name of the stored scales, [outputs]."""
     shape: tuple[int, ...]
     """The shape of the weights: [outputs, inputs]."""
+    is_transposed: bool
+    """Whether the bytes are stored as [inputs, outputs]."""
     has_standard_input: bool
     """Whether the features of each token are known to be close to a standard normal distribution."""
 
 
 def row_projection(node: Node) -> RowProjection | None:
-    """Return the parts of a MatMul as `RowMatrix.project` writes it, or None for any other node."""
-    dequantise = transposed_weights_of(node)
-    if dequantise is None or dequantise.attribute("axis", 1) != 0 or dequantise.attribute("block_size", 0):
+    """Return the parts of a MatMul as `RowMatrix` or `RowTable` writes it, or None for any other node."""
+    if node.op_type != "MatMul":
+        return None
+    of_a_table = transposed_weights_of(node)
+    is_transposed = of_a_table is None
+    dequantise = of_a_table or node.producer(1)
+    if dequantise is None or dequantise.op_type != "DequantizeLinear" or dequantise.attribute("block_size", 0):
+        return None
+    if dequantise.attribute("axis", 1) != (1 if is_transposed else 0):
         return None
     types = [dequantise.stored_type(position) for position in (LEVELS, SCALE, ZERO_POINT)]
     if types != [onnx.TensorProto.UINT8, onnx.TensorProto.FLOAT, onnx.TensorProto.UINT8]:
         return None
-    shape = dequantise.stored_shape(LEVELS) or ()
+    stored_shape = dequantise.stored_shape(LEVELS) or ()
+    shape = stored_shape[::-1] if is_transposed else stored_shape
     if len(shape) != 2 or dequantise.stored_shape(SCALE) != shape[:1]:
         return None
     if not np.all(dequantise.constant(ZERO_POINT) == INT8_ZERO_POINT):
@@ -81,7 +115,7 @@ def row_projection(node: Node) -> RowProjection | None:
     if source is not None and source.op_type == "DequantizeLinear":  # The model has rounded its activations itself.
         return None
     weight, scale, _ = dequantise.proto.input
-    return RowProjection(weight, scale, shape, _is_rotated_and_normalised(source))
+    return RowProjection(weight, scale, shape, is_transposed, _is_rotated_and_normalised(source))
 
 
 def _is_rotated_and_normalised(source: Node | None) -> bool:

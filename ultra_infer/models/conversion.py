@@ -16,7 +16,7 @@ from ultra_infer.sources.huggingface import CONFIG_FILE, architecture_in, archit
 
 logger = logging.getLogger(__name__)
 
-_CPU_LAYOUT_VERSION = 1
+_CPU_LAYOUT_VERSION = 2
 """Raise it when graphs for a CPU are written differently, so that the cached ones are made again."""
 _FALLBACK_CONTEXT = 2048
 """The context length where neither config.json nor an installed family states one."""

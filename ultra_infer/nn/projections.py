@@ -15,7 +15,7 @@ from ultra_infer.graph.channel_quantisation import ChannelMatrix
 from ultra_infer.graph.quantising import Matrix
 from ultra_infer.graph.rotating_builder import RotatingBuilder, WaitingProjection
 from ultra_infer.graph.rotation import FullRotation, GroupRotation, can_rotate
-from ultra_infer.graph.row_quantisation import RowMatrix
+from ultra_infer.graph.row_quantisation import RowMatrix, RowTable
 from ultra_infer.ir.tensor import Array
 from ultra_infer.nn.name_scope import NameScope
 
@@ -85,7 +85,7 @@ class _RotatedTable:
     def __init__(self, graph: GraphBuilder, values: Array) -> None:
         self._graph = graph
         self._rotation = FullRotation(values.shape[1])
-        self._rows = RowMatrix(graph, self._rotation.rotate(values))
+        self._rows = RowTable(graph, self._rotation.rotate(values))
 
     def look_up(self, ids: str) -> str:
         with self._graph.scope("rotated_table"):
