@@ -29,7 +29,7 @@ lint: .venv-dev/installed
 	.venv-dev/bin/mypy
 	.venv-dev/bin/lint-imports
 
-bench: .venv-live/text-and-speech-peers .venv-vision/installed .venv-peers/llama .venv-llama-server/bin/llama-server .venv-peers/llama-server
+bench: .venv-live/text-and-speech-peers .venv-vision/installed .venv-peers/llama .venv-peers/llama-server
 	.venv-live/bin/python benchmarks/all.py $(ONLY)
 
 matrix: .venv-dev/installed
@@ -62,9 +62,6 @@ matrix: .venv-dev/installed
 		-DLLAMA_OPENSSL=OFF -DLLAMA_USE_PREBUILT_UI=OFF -DLLAMA_BUILD_TESTS=OFF -DLLAMA_BUILD_EXAMPLES=OFF
 	cmake --build $@-build --target llama-server --parallel 2
 	cp $@-build/bin/llama-server $@
-
-.venv-llama-server/bin/llama-server:
-	micromamba create --yes --quiet --prefix $(CURDIR)/.venv-llama-server --channel conda-forge 'llama.cpp=*=cpu*'
 
 # Two versions of one package, so each gets a folder of its own.
 .venv-live/tensorrt-%: .venv-live/installed

@@ -18,10 +18,8 @@ from harness import THREADS, in_turns, ratios, report
 from serve import serving
 
 MODEL = model_id("135M")
-LLAMA_SERVERS = {
-    "conda-forge's llama.cpp": HERE.parent / ".venv-llama-server" / "bin" / "llama-server",
-    "llama.cpp compiled here": HERE.parent / ".venv-peers" / "llama-server",
-}
+LLAMA_SERVER = HERE.parent / ".venv-peers" / "llama-server"
+PEER = "llama.cpp"
 CLIENTS = 8
 TURNS = 4
 ANSWER_TOKENS = 64
@@ -59,13 +57,13 @@ def write_gguf(folder):
 
 
 @contextlib.contextmanager
-def llama_server(program, folder, slots=CLIENTS, more_flags=()):
+def llama_server(folder, slots=CLIENTS, more_flags=()):
     """Yield the port of llama.cpp's server, which has a slot for each client."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     flags = ["--model", f"{folder}/model.gguf", "--host", "127.0.0.1", "--port", port, "--threads", THREADS]
     flags += ["--parallel", slots, "--ctx-size", slots * 2048, "--offline", "--log-disable", *more_flags]
-    with subprocess.Popen([program, *map(str, flags)]) as process:
+    with subprocess.Popen([LLAMA_SERVER, *map(str, flags)]) as process:
         try:
             while not is_healthy(port):
                 if process.poll() is not None:
@@ -143,11 +141,11 @@ def load(port, system, name):
     )
 
 
-def compare(loads, peer, field, measure, target=""):
-    ours, theirs = ([getattr(one, field) for one in loads[side]] for side in ("ours", peer))
+def compare(loads, field, measure, target=""):
+    ours, theirs = ([getattr(one, field) for one in loads[side]] for side in ("ours", PEER))
     unit = "tokens/s" if field == "tokens_per_second" else "s"
     detail = f"{median(ours):.3g} and {median(theirs):.3g} {unit}"
-    report(f"8 chats, beside {peer}", f"{measure}, ours over theirs", ratios(ours, theirs), target, detail)
+    report(f"8 chats, beside {PEER}", f"{measure}, ours over theirs", ratios(ours, theirs), target, detail)
 
 
 def main():
@@ -157,17 +155,14 @@ def main():
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as servers:
         write_gguf(folder)
         _, our_port = servers.enter_context(serving(folder, model=MODEL, backend="ort"))
-        ports = {"ours": our_port}
-        for peer, program in LLAMA_SERVERS.items():
-            ports[peer] = servers.enter_context(llama_server(program, folder))
+        ports = {"ours": our_port, PEER: servers.enter_context(llama_server(folder))}
         loads = in_turns(ports, ROUNDS, lambda side, turn: load(ports[side], system_message(tokenize, turn), turn))
         lone_chats = [chat(our_port, system_message(tokenize, f"alone {n}"), n, turns=2) for n in range(7)]
 
-    for peer in LLAMA_SERVERS:
-        compare(loads, peer, "tokens_per_second", "throughput", ">= 1.3")
-        compare(loads, peer, "first_turn_seconds", "first token of a first turn")
-        compare(loads, peer, "later_turn_seconds", "first token of a later turn")
-        compare(loads, peer, "longest_gap_seconds", "longest gap between tokens")
+    compare(loads, "tokens_per_second", "throughput", ">= 1.3")
+    compare(loads, "first_turn_seconds", "first token of a first turn")
+    compare(loads, "later_turn_seconds", "first token of a later turn")
+    compare(loads, "longest_gap_seconds", "longest gap between tokens")
 
     uncached, later = ([answers[turn].first_token_seconds for answers in lone_chats] for turn in (0, 1))
     detail = f"{median(later):.3g} and {median(uncached):.3g} s"

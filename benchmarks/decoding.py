@@ -1,4 +1,4 @@
-"""What speculation and batching gain."""
+"""What speculation, batching and a CPU's own layout of weights gain."""
 
 import time
 from functools import partial
@@ -7,7 +7,7 @@ from statistics import median
 from generate import model_id
 from harness import THREADS, race, ratios, report
 
-SIZES = ("135M", "360M", "1.7B")
+ROUNDS_BY_SIZE = {"135M": 5, "360M": 5, "1.7B": 3}
 _TYPOS = {"history": "histroy", "autumn": "autum", "railway": "railwey", "warehouses": "warehowses", "which": "wich"}
 _FREE = ["Write a short story about a lighthouse keeper.", "Explain how rain forms.", "How do I bake bread?"]
 _FREE += ["Describe a city at night.", "Why do cats purr?", "What is a database?", "Plan a picnic.", "Who was Plato?"]
@@ -67,8 +67,16 @@ def together(size, count):
     return call
 
 
-def compare(work, measure, rivals, target):
-    first, second = race(dict(enumerate(rivals)), rounds=5, seconds=None).values()
+def in_layout(size, layout):
+    import ultra_infer as ui
+
+    model = load(size, weight_layout=layout)
+    config = ui.GenerationConfig(max_new_tokens=48, temperature=0, ignore_eos=True, speculate=False)
+    return lambda: model.predict(_FREE[0], config).stats.decode_tokens_per_second
+
+
+def compare(work, measure, rivals, target, rounds):
+    first, second = race(dict(enumerate(rivals)), rounds, seconds=None).values()
     report(work, measure, ratios(first, second), target, f"{median(first):.1f} and {median(second):.1f} tokens/s")
 
 
@@ -78,9 +86,12 @@ def main():
         ("renaming in code", [_RENAMING], ">= 2.8"),
         ("free text", _FREE[:2], ">= 0.98"),
     )
-    for size in SIZES:
+    for size, rounds in ROUNDS_BY_SIZE.items():
         work = f"SmolLM2-{size}"
         for name, prompts, target in texts:
             rivals = (partial(decoding, size, prompts, speculate) for speculate in (True, False))
-            compare(f"{work}, {name}", "speculation over plain decode", rivals, target)
-        compare(work, "eight sequences over one", (partial(together, size, count) for count in (8, 1)), ">= 4")
+            compare(f"{work}, {name}", "speculation over plain decode", rivals, target, rounds)
+        rivals = (partial(together, size, count) for count in (8, 1))
+        compare(work, "eight sequences over one", rivals, ">= 4", rounds)
+        rivals = (partial(in_layout, size, layout) for layout in ("cpu", "accelerator"))
+        compare(f"{work} decode", "`weight_layout: cpu` over `accelerator`", rivals, ">= 1", rounds)

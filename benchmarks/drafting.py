@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from functools import partial
 from statistics import harmonic_mean, median
 
-from chats import LLAMA_SERVERS, llama_server
+from chats import llama_server
 from generate import OURS, THEIRS, Converted, checkpoint_of, model_id
 from generators import TOKENS_OF_A_PEERS_DRAFT
 from harness import in_turns, ratios, report
@@ -61,7 +61,7 @@ def start_drafting(stack, large):
     }
     flags = ["--model-draft", f"{small[LLAMA].folder}/model.gguf", "--spec-type", "draft-simple"]
     flags += ["--spec-draft-n-max", TOKENS_OF_A_PEERS_DRAFT]
-    server = llama_server(LLAMA_SERVERS["llama.cpp compiled here"], large[LLAMA].folder, slots=1, more_flags=flags)
+    server = llama_server(large[LLAMA].folder, slots=1, more_flags=flags)
     return sides | {f"{LLAMA} drafting": partial(decode_on_llama_server, stack.enter_context(server))}
 
 

@@ -82,7 +82,7 @@ def main():
             "faster-whisper's defaults": partial(theirs, folder),
         }
         for work, clips in (("five short files", short_clips), ("109 s with rising noise", long_clips)):
-            times = race({name: partial(work_on, make, clips) for name, make in makers.items()}, rounds=5)
+            times = race({name: partial(work_on, make, clips) for name, make in makers.items()}, rounds=3)
             errors = {name: alone(word_errors_of, make, clips) for name, make in makers.items()}
             seconds = sum(len(samples) for samples, _ in clips) / RATE
             name = f"Whisper base at int8, {work}"

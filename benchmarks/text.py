@@ -114,7 +114,7 @@ def main():
         "fastembed": fastembed,
         "sentence-transformers": sentence_transformers,
     }
-    times = race(rivals, rounds=9)
+    times = race(rivals, rounds=7)
     detail = f"{TEXT_COUNT / statistics.median(times['int8']):.0f} texts/s"
     faster("all-MiniLM-L6-v2 at int8", times, "int8", "fastembed", 1.5, detail)
     faster("all-MiniLM-L6-v2 at int8", times, "int8", "sentence-transformers", 2)

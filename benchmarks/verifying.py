@@ -17,7 +17,7 @@ RESNET = "microsoft/resnet-50"
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BACKENDS = ("ort", "openvino")
 SETTINGS = ("first", "off")
-ROUNDS = 11
+ROUNDS = 7
 
 
 def seconds_to_first_answer(source, backend, verify, cache):

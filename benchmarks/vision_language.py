@@ -12,6 +12,7 @@ from inputs import crops, photo
 
 MODEL, QUESTION = "HuggingFaceTB/SmolVLM-256M-Instruct", "What is in this picture?"
 ANSWER_TOKENS = 32
+TARGETS_BY_LAYOUT = {"cpu": "<= 0.01", "accelerator": ""}
 
 
 class Transformers:
@@ -47,16 +48,19 @@ def ours(jpeg):
     return partial(model.predict, [Path(jpeg), QUESTION], ui.GenerationConfig(max_new_tokens=1))
 
 
-def compare_answers(jpegs):
+def exact_answers(jpegs):
+    reference = Transformers("float32", splitting=False)
+    return {jpeg: reference.answer(jpeg, ANSWER_TOKENS) for jpeg in jpegs}
+
+
+def compare_answers(answers, layout):
     """Return, for each token of transformers' answers, our KL divergence and whether we would have picked it too."""
     import ultra_infer as ui
     from ultra_infer.tasks.generate.benchmark import kl_divergence
 
-    reference = Transformers("float32", splitting=False)
     divergences, agreements = [], []
-    with ui.load(MODEL, options={"image_splitting": False}) as model:
-        for jpeg in jpegs:
-            tokens, expected = reference.answer(jpeg, ANSWER_TOKENS)
+    with ui.load(MODEL, weight_layout=layout, options={"image_splitting": False}) as model:
+        for jpeg, (tokens, expected) in answers.items():
             logits = model.logits_after([Path(jpeg), QUESTION], tokens[:-1])
             divergences += [kl_divergence([exact], [row]) for exact, row in zip(expected, logits, strict=True)]
             agreements += (logits.argmax(axis=1) == tokens).tolist()
@@ -70,8 +74,11 @@ def main():
         dtypes = ["float32", "bfloat16"] if has_bf16() else ["float32"]
         rivals = {f"transformers at {name}": partial(theirs, name, jpeg) for name in dtypes}
         times = race(rivals | {"ours": partial(ours, jpeg)}, rounds=3)
-        divergences, agreements = alone(compare_answers, crops(f"{folder}/crops", 18, 0))
+        answers = alone(exact_answers, crops(f"{folder}/crops", 18, 0))
+        compared = {layout: alone(compare_answers, answers, layout) for layout in TARGETS_BY_LAYOUT}
     for name in rivals:
-        faster("SmolVLM first token", times, "ours", name, 2.5 if "float32" in name else None)
-    detail = f"the best token is the same for {sum(agreements)} of {len(agreements)}"
-    report("SmolVLM's answers", "KL from transformers at float32", [fmean(divergences)], "<= 0.01", detail)
+        faster("SmolVLM first token", times, "ours", name, 2.5 if name.endswith(" float32") else None)
+    for layout, (divergences, agreements) in compared.items():
+        work = f"SmolVLM's answers, `weight_layout: {layout}`"
+        detail = f"the best token is the same for {sum(agreements)} of {len(agreements)}"
+        report(work, "KL from transformers at float32", [fmean(divergences)], TARGETS_BY_LAYOUT[layout], detail)
