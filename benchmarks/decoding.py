@@ -5,9 +5,9 @@ from functools import partial
 from statistics import median
 
 from generate import model_id
-from harness import THREADS, race, ratios, report
+from harness import THREADS, alone, in_turns, race, ratios, report
 
-ROUNDS_BY_SIZE = {"135M": 5, "360M": 5, "1.7B": 3}
+ROUNDS_BY_SIZE = {"135M": 9, "360M": 5, "1.7B": 3}
 _TYPOS = {"history": "histroy", "autumn": "autum", "railway": "railwey", "warehouses": "warehowses", "which": "wich"}
 _FREE = ["Write a short story about a lighthouse keeper.", "Explain how rain forms.", "How do I bake bread?"]
 _FREE += ["Describe a city at night.", "Why do cats purr?", "What is a database?", "Plan a picnic.", "Who was Plato?"]
@@ -39,44 +39,47 @@ def load(size, **settings):
     return ui.load(model_id(size), **{"backend": "ort", "precision": "int8", "threads": THREADS} | settings)
 
 
-def decoding(size, prompts, speculate):
+def decode_rate(model, prompts, **settings):
     import ultra_infer as ui
 
-    model, config = load(size), ui.GenerationConfig(max_new_tokens=110, temperature=0, speculate=speculate)
-
-    def call():
-        runs = [model.predict(prompt, config).stats for prompt in prompts]
-        return sum(one.generated_tokens for one in runs) / sum(
-            one.generated_tokens / one.decode_tokens_per_second for one in runs
-        )
-
-    return call
+    config = ui.GenerationConfig(temperature=0, **settings)
+    runs = [model.predict(prompt, config).stats for prompt in prompts]
+    seconds = sum(one.generated_tokens / one.decode_tokens_per_second for one in runs)
+    return sum(one.generated_tokens for one in runs) / seconds
 
 
-def together(size, count):
+def rate_together(model, count):
     import ultra_infer as ui
 
-    model, config = load(size), ui.GenerationConfig(max_new_tokens=96, temperature=0, ignore_eos=True, speculate=False)
+    config = ui.GenerationConfig(max_new_tokens=96, temperature=0, ignore_eos=True, speculate=False)
+    start = time.perf_counter()
+    answers = model.batch_predict(_FREE[:count], config)
+    return sum(len(one.tokens) for one in answers) / (time.perf_counter() - start)
 
-    def call():
-        start = time.perf_counter()
-        return sum(len(one.tokens) for one in model.batch_predict(_FREE[:count], config)) / (
-            time.perf_counter() - start
-        )
 
-    return call
+def speculating_and_not(size, prompts, rounds):
+    """Both sides use one loaded model, since two copies of it differ in speed by a few percent."""
+    model = load(size)
+
+    def rate(speculate, turn):
+        return decode_rate(model, prompts, max_new_tokens=110, speculate=speculate)
+
+    rate(True, "to warm up")
+    return in_turns((True, False), rounds, rate)
+
+
+def eight_and_one(size, rounds):
+    model = load(size)
+    rate_together(model, 8)
+    return in_turns((8, 1), rounds, lambda count, turn: rate_together(model, count))
 
 
 def in_layout(size, layout):
-    import ultra_infer as ui
-
-    model = load(size, weight_layout=layout)
-    config = ui.GenerationConfig(max_new_tokens=48, temperature=0, ignore_eos=True, speculate=False)
-    return lambda: model.predict(_FREE[0], config).stats.decode_tokens_per_second
+    return partial(decode_rate, load(size, weight_layout=layout), _FREE[:1], max_new_tokens=48, ignore_eos=True)
 
 
-def compare(work, measure, rivals, target, rounds):
-    first, second = race(dict(enumerate(rivals)), rounds, seconds=None).values()
+def compare(work, measure, rates, target):
+    first, second = rates.values()
     report(work, measure, ratios(first, second), target, f"{median(first):.1f} and {median(second):.1f} tokens/s")
 
 
@@ -89,9 +92,8 @@ def main():
     for size, rounds in ROUNDS_BY_SIZE.items():
         work = f"SmolLM2-{size}"
         for name, prompts, target in texts:
-            rivals = (partial(decoding, size, prompts, speculate) for speculate in (True, False))
-            compare(f"{work}, {name}", "speculation over plain decode", rivals, target, rounds)
-        rivals = (partial(together, size, count) for count in (8, 1))
-        compare(work, "eight sequences over one", rivals, ">= 4", rounds)
-        rivals = (partial(in_layout, size, layout) for layout in ("cpu", "accelerator"))
-        compare(f"{work} decode", "`weight_layout: cpu` over `accelerator`", rivals, ">= 1", rounds)
+            rates = alone(speculating_and_not, size, prompts, rounds)
+            compare(f"{work}, {name}", "speculation over plain decode", rates, target)
+        compare(work, "eight sequences over one", alone(eight_and_one, size, rounds), ">= 4")
+        layouts = {layout: partial(in_layout, size, layout) for layout in ("cpu", "accelerator")}
+        compare(f"{work} decode", "`weight_layout: cpu` over `accelerator`", race(layouts, rounds, None), ">= 1")

@@ -6,11 +6,11 @@ import pytest
 
 import support
 import ultra_infer as ui
-from ultra_infer.graph import nodes_of, row_projection
+from ultra_infer.graph import GraphBuilder, nodes_of, row_projection
 from ultra_infer.graph.quantising import Matrix
 from ultra_infer.graph.rotating_builder import RotatingBuilder, WaitingProjection
 from ultra_infer.graph.rotation import FullRotation, GroupRotation
-from ultra_infer.graph.row_quantisation import RowMatrix
+from ultra_infer.graph.row_quantisation import RowMatrix, RowTable
 
 WIDTH = 96
 
@@ -127,3 +127,24 @@ def test_integer_products_round_each_token_by_itself_and_survive_outliers_and_ze
     np.testing.assert_allclose(together, value[1], rtol=0, atol=0.1)
     np.testing.assert_allclose(together, alone, rtol=1e-6, atol=1e-3)
     assert not together[0, 1].any()
+
+
+@pytest.mark.parametrize("store", [RowMatrix, RowTable])
+@pytest.mark.parametrize(("precision", "tolerance"), [(None, 1e-4), ("int8", 0.05)])
+@pytest.mark.parametrize("backend", ["ort", "openvino"])
+def test_weights_by_row_give_their_product_whichever_way_they_are_stored(
+    tmp_path, store, precision, tolerance, backend
+):
+    random = np.random.default_rng(2)
+    levels = random.integers(-126, 127, (40, WIDTH))
+    levels[:, 0] = 127  # So that rounding changes no weight.
+    matrix = np.float32(levels * random.uniform(0.5, 1, (40, 1)) / 1000)
+    x = random.standard_normal((2, 5, WIDTH), np.float32)
+    g = GraphBuilder(opset=23)
+    product = store(g, matrix).project(g.input("x", np.float32, ["batch", "tokens", WIDTH]))
+    g.output(product, "y", np.float32, ["batch", "tokens", 40])
+
+    (projection,) = filter(None, map(row_projection, nodes_of(ui.Graph(g.model()))))
+    assert projection.shape == matrix.shape
+    with support.runtime(support.save(g.model(), tmp_path / "m.onnx"), backend, precision=precision) as runtime:
+        np.testing.assert_allclose(runtime.infer({"x": x})[0], x @ matrix.T, rtol=0, atol=tolerance)
