@@ -61,16 +61,16 @@ def speculating_and_not(size, prompts, rounds):
     """Both sides use one loaded model, since two copies of it differ in speed by a few percent."""
     model = load(size)
 
-    def rate(speculate, turn):
+    def rate(speculate):
         return decode_rate(model, prompts, max_new_tokens=110, speculate=speculate)
 
-    rate(True, "to warm up")
-    return in_turns((True, False), rounds, rate)
+    rate(speculate=True)  # This warms the model up.
+    return in_turns((True, False), rounds, lambda speculate, turn: rate(speculate))
 
 
 def eight_and_one(size, rounds):
     model = load(size)
-    rate_together(model, 8)
+    rate_together(model, 8)  # This warms the model up.
     return in_turns((8, 1), rounds, lambda count, turn: rate_together(model, count))
 
 

@@ -17,7 +17,11 @@ _LEVEL = np.float32(1 / _LARGEST_LEVEL)
 _STANDARD_SCALE = np.float32(4 / _LARGEST_LEVEL)
 """Rounding normally distributed values to a byte loses least if they are clipped at about four standard deviations."""
 _WIDENING_FOR_A_FIXED_SCALE = 3
-"""A scale for each token is more exact, and costs a pass over the outputs. Only an MLP has more for each input."""
+"""A normalised input gets `_STANDARD_SCALE` only if the product has more than this many outputs for each input.
+
+A scale for each token is more exact, but applying it is a pass over the outputs. That costs most in a product that
+widens its input this much, which is usually an MLP's first.
+"""
 _OPSET_WITH_AXES_AS_INPUT = 18
 
 

@@ -144,7 +144,8 @@ def test_weights_by_row_give_their_product_whichever_way_they_are_stored(
     product = store(g, matrix).project(g.input("x", np.float32, ["batch", "tokens", WIDTH]))
     g.output(product, "y", np.float32, ["batch", "tokens", 40])
 
-    (projection,) = filter(None, map(row_projection, nodes_of(ui.Graph(g.model()))))
+    graph = ui.Graph(g.model())
+    (projection,) = [found for node in nodes_of(graph) if (found := row_projection(node))]
     assert projection.shape == matrix.shape
     with support.runtime(support.save(g.model(), tmp_path / "m.onnx"), backend, precision=precision) as runtime:
         np.testing.assert_allclose(runtime.infer({"x": x})[0], x @ matrix.T, rtol=0, atol=tolerance)

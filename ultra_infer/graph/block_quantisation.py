@@ -89,7 +89,9 @@ def _round_in_best_range(blocks: Array, step_sizes: Array, zero_points: Array) -
 
     best = (best_ranges, np.arange(blocks.shape[1]))  # This index picks each block's best range.
     levels = _offsets_from_zero_point(blocks, step_sizes[best], zero_points[best]) + zero_points[best]
-    return Quantised(levels, np.where(scales[best] == 0, np.float32(1), scales[best]), zero_points[best])
+    # A centred block's scale may be negative, which `_ones_for_zeros` would replace too.
+    best_scales = np.where(scales[best] == 0, np.float32(1), scales[best])
+    return Quantised(levels, best_scales, zero_points[best])
 
 
 def _offsets_from_zero_point(blocks: Array, step_size: Array, zero_point: Array) -> Array:

@@ -94,12 +94,15 @@ def row_projection(node: Node) -> RowProjection | None:
     """Return the parts of a MatMul as `RowMatrix` or `RowTable` writes it, or None for any other node."""
     if node.op_type != "MatMul":
         return None
-    of_a_table = transposed_weights_of(node)
-    is_transposed = of_a_table is None
-    dequantise = of_a_table or node.producer(1)
+    # A table is transposed by a node of the graph. A matrix needs no such node, since it is stored transposed.
+    dequantise = transposed_weights_of(node)
+    is_transposed = dequantise is None
+    if is_transposed:
+        dequantise = node.producer(1)
     if dequantise is None or dequantise.op_type != "DequantizeLinear" or dequantise.attribute("block_size", 0):
         return None
-    if dequantise.attribute("axis", 1) != (1 if is_transposed else 0):
+    axis_of_outputs = 1 if is_transposed else 0
+    if dequantise.attribute("axis", 1) != axis_of_outputs:
         return None
     types = [dequantise.stored_type(position) for position in (LEVELS, SCALE, ZERO_POINT)]
     if types != [onnx.TensorProto.UINT8, onnx.TensorProto.FLOAT, onnx.TensorProto.UINT8]:
